@@ -144,8 +144,8 @@ func (c *Credits) Posted(size int) {
 	c.fresh++
 }
 
-// Slots returns how many receives are posted and not known to be used.
-func (c *Credits) Slots() int {
+// posted returns how many receives are posted and not known to be used.
+func (c *Credits) posted() int {
 	if c.grantOwed {
 		return int(c.offered + c.fresh)
 	}
@@ -156,7 +156,7 @@ func (c *Credits) Slots() int {
 // the given number of them. It must be obeyed when that number is the one the
 // side started with. A grant's slot is replaced whatever the number.
 func (c *Credits) Wants(slots int) bool {
-	return c.Slots() < slots || c.grantOwed && c.fresh == 0
+	return c.posted() < slots || c.grantOwed && c.fresh == 0
 }
 
 // Recalled records that the peer wants back the slots it has announced. A

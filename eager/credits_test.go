@@ -73,7 +73,7 @@ func newPair(slots int) *pair {
 func (p *pair) step(t *testing.T, from int, ready bool) Kind {
 	kind := Next(&p[from].Credits, &p[from].Window, ready)
 	if to := &p[1-from]; kind != Nothing {
-		slots := to.Slots()
+		slots := to.posted()
 		require.NoError(t, to.Arrived(kind == Grant, p[from].Spend(kind == Grant)))
 		for to.Wants(slots) {
 			to.Posted(SlotUnit)
@@ -132,7 +132,7 @@ func FuzzHostilePeer(f *testing.F) {
 			for c.Wants(slots) {
 				c.Posted(SlotUnit)
 			}
-			require.Equal(t, slots, c.Slots())
+			require.Equal(t, slots, c.posted())
 
 			for known := c.held(); ; known-- {
 				kind := Next(&c, &w, w.Unsent() > 0)

@@ -85,9 +85,6 @@ func (w *Window) AskAck() { w.askAt = w.written }
 // be past Received.
 func (w *Window) AckUpTo(offset uint64) { w.ackBy = max(w.ackBy, offset) }
 
-// OwesAck reports whether any bytes have arrived and not been acknowledged.
-func (w *Window) OwesAck() bool { return w.toldAck < w.received }
-
 // ReportDue says whether a report is worth a frame of its own. A quarter of the
 // window keeps such frames rare and leaves the sender three quarters to go on
 // with. Nothing but payload makes an acknowledgement due, so they cannot echo.

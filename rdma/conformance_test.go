@@ -185,7 +185,7 @@ func targetClosesUnderBind(r *rig) {
 
 func byHand(r *rig) {
 	client, server, err := r.tryByHand()
-	if ports, _ := r.client.Ports(r.opts.Selector); ports[0].Protocol == "iWARP" {
+	if ports, _ := r.client.Ports(r.opts.Selector); ports[0].IWARP {
 		assert.Equal(r, errNoSite, err)
 		return
 	}
@@ -213,9 +213,9 @@ func trafficClassHolds(r *rig) {
 		ends = append(ends, client, server)
 	}
 	for i, e := range ends {
-		class, err := e.TrafficClass()
+		attr, err := e.qp.Query()
 		require.NoError(r, err)
-		assert.Equal(r, r.opts.TrafficClass, class, "end %d", i)
+		assert.Equal(r, r.opts.TrafficClass, attr.Path.TrafficClass, "end %d", i)
 	}
 }
 

@@ -10,8 +10,8 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// MinDepth is the least depth of either queue that a queue pair can have.
-const MinDepth = 4
+// minDepth is the least depth of either queue that a queue pair can have.
+const minDepth = 4
 
 // Sixteen slots of 16 KiB keep 100 Gb/s busy at a 10 µs round trip; 8 KiB fill half.
 // More would cost ring memory on every idle connection. A rendezvous takes two
@@ -84,9 +84,9 @@ func (d *device) learn() (ask verbs.QPCaps, rings int64, err error) {
 // It also returns the request that the device took.
 func (d *device) makeQueues(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, error) {
 	for {
-		want.SendDepth, want.RecvDepth = max(want.SendDepth, MinDepth), max(want.RecvDepth, MinDepth)
+		want.SendDepth, want.RecvDepth = max(want.SendDepth, minDepth), max(want.RecvDepth, minDepth)
 		q, asked, err := d.tryDepth(want, tag)
-		if err == nil || errors.Is(err, ErrNoRC) || want.SendDepth == MinDepth {
+		if err == nil || errors.Is(err, ErrNoRC) || want.SendDepth == minDepth {
 			return q, asked, err
 		}
 		want.SendDepth, want.RecvDepth = want.SendDepth/2, want.RecvDepth/2
@@ -114,7 +114,7 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 		got := qp.Caps()
 		got.SendDepth, got.RecvDepth = min(got.SendDepth, ask.SendDepth), min(got.RecvDepth, ask.RecvDepth)
 		got.Inline = min(got.Inline, inlineSizes[0])
-		if min(got.SendDepth, got.RecvDepth) >= MinDepth {
+		if min(got.SendDepth, got.RecvDepth) >= minDepth {
 			return queues{cq: cq, qp: qp, caps: got}, ask, nil
 		}
 		_ = qp.Close()

@@ -11,19 +11,13 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 func eachGuestDevice(t *testing.T, test func(*rig)) {
-	if os.Getenv("VERBLINE_TEST_GUEST") != "1" {
-		t.Skip("this test changes the machine, so it runs only in a guest")
-	}
+	testbed.Guest(t)
 	eachDevice(t, test)
-}
-
-func (r *rig) sh(script string) {
-	r.Helper()
-	output, err := exec.Command("bash", "-ec", script).CombinedOutput()
-	require.NoError(r, err, "%s", output)
 }
 
 func TestGuestDialIntoAFirewallEndsWithItsContext(t *testing.T) {
@@ -41,11 +35,11 @@ func TestGuestDialIntoAFirewallEndsWithItsContext(t *testing.T) {
 			return
 		}
 
-		r.sh(fmt.Sprintf(`nft add table inet rdmatest
+		testbed.Shell(r, fmt.Sprintf(`nft add table inet rdmatest
 			nft add chain inet rdmatest in '{ type filter hook input priority 0; }'
 			nft add rule inet rdmatest in tcp dport %d drop`, to.Addr.Port()))
 		func() {
-			defer r.sh("nft delete table inet rdmatest")
+			defer testbed.Shell(r, "nft delete table inet rdmatest")
 			result := make(chan error, 1)
 			go func() {
 				ctx, cancel := context.WithTimeout(r.ctx, 200*time.Millisecond)
@@ -79,12 +73,12 @@ func TestGuestRemovedDeviceIsLetGoAndComesBack(t *testing.T) {
 	eachGuestDevice(t, func(r *rig) {
 		kind := r.opts.Selector.Device[:3]
 		r.opts.Selector.Device = "spare0"
-		r.sh("ip link add spare type dummy; ip link set spare up; ip addr add 203.0.113.1/24 dev spare")
-		defer r.sh("ip link delete spare")
+		testbed.Shell(r, "ip link add spare type dummy; ip link set spare up; ip addr add 203.0.113.1/24 dev spare")
+		defer testbed.Shell(r, "ip link delete spare")
 		l, requests := r.listen()
 
 		for range 2 {
-			r.sh("rdma link add spare0 type " + kind + " netdev spare; chmod 666 /dev/infiniband/*")
+			testbed.Shell(r, "rdma link add spare0 type "+kind+" netdev spare; chmod 666 /dev/infiniband/*")
 			var endpoints []Endpoint
 			require.EventuallyWithT(r, func(c *assert.CollectT) {
 				var err error
@@ -114,7 +108,7 @@ func TestGuestRemovedDeviceIsLetGoAndComesBack(t *testing.T) {
 func TestGuestBudgetKeepsWithinTheKernelsLimit(t *testing.T) {
 	eachGuestDevice(t, func(r *rig) {
 		if os.Geteuid() == 0 {
-			r.sh(fmt.Sprintf(`install %q /tmp/unprivileged.test
+			testbed.Shell(r, fmt.Sprintf(`install %q /tmp/unprivileged.test
 				prlimit --memlock=131072 setpriv --reuid=65534 --regid=65534 --clear-groups \
 					/tmp/unprivileged.test -test.run '^%s$'`, os.Args[0], r.Name()))
 			return
@@ -133,25 +127,22 @@ func TestGuestBudgetKeepsWithinTheKernelsLimit(t *testing.T) {
 
 // Each host dials the other. Left to rdma_cm, the larger MTU would win one way.
 func TestTwoHostsWithUnequalMTUs(t *testing.T) {
-	host := os.Getenv("VERBLINE_TEST_HOST")
-	if host == "" || os.Getenv("VERBLINE_TEST_GUEST") != "1" {
-		t.Skip("needs two guests")
-	}
-	(&rig{T: t}).meet("started", host) // The rig's clock must not run while the other is busy.
+	host := testbed.Host(t)
+	testbed.Meet(t, "started") // The rig's clock must not run while the other is busy.
 	r := newDeviceRig(t, "rxe0")
 	peer := Endpoint{Addr: netip.MustParseAddrPort("192.0.2.2:7471"), MTU: 1024}
-	if host == "2" {
+	if host == 2 {
 		peer = Endpoint{Addr: netip.MustParseAddrPort("192.0.2.1:7471"), MTU: 4096}
-		r.sh("ip link set roce0 mtu 1500")
-		defer r.sh("ip link set roce0 mtu 4200")
+		testbed.Shell(r, "ip link set roce0 mtu 1500")
+		defer testbed.Shell(r, "ip link set roce0 mtu 4200")
 	}
 	requests := make(chan *Request, 1)
 	l := r.server.Listen(peer.Addr.Port(), r.opts, func(req *Request) { requests <- req })
 	defer l.Close()
 	r.endpoints(l)
-	r.meet("listening", host)
+	testbed.Meet(t, "listening")
 
-	for _, dialler := range []string{"1", "2"} {
+	for _, dialler := range []int{1, 2} {
 		var e *end
 		var err error
 		if dialler == host {
@@ -169,17 +160,5 @@ func TestTwoHostsWithUnequalMTUs(t *testing.T) {
 		require.NoError(r, e.Prove(r.ctx, dialler == host))
 		assert.Equal(r, 1024, e.Port().MTU)
 	}
-	r.meet("proved", host)
-}
-
-// meet waits until the other guest has got as far, by the folder that they share.
-func (r *rig) meet(point, host string) {
-	r.Helper()
-	prefix := "/meeting/" + r.Name() + "." + point + "."
-	require.NoError(r, os.WriteFile(prefix+host, nil, 0o644))
-	require.Eventually(r, func() bool {
-		_, first := os.Stat(prefix + "1")
-		_, second := os.Stat(prefix + "2")
-		return first == nil && second == nil
-	}, 4*patience, 50*time.Millisecond)
+	testbed.Meet(t, "proved")
 }

@@ -13,7 +13,8 @@ import (
 type Port struct {
 	Device   string
 	Num      int
-	Protocol string     // "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand"
+	Protocol string // "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand"
+	IWARP    bool
 	GID      netip.Addr // for a queue pair, the one it sends from
 	MTU      int        // for a queue pair, its path's
 }
@@ -80,7 +81,7 @@ func (d *device) activePort(num uint8) (Port, verbs.PortAttr, error) {
 		}
 		return Port{}, attr, &OpError{Op: fmt.Sprintf("use port %d", num), Device: d.name, Err: ErrPortDown, Hint: hint}
 	}
-	port := Port{Device: d.name, Num: int(num), MTU: attr.MTU}
+	port := Port{Device: d.name, Num: int(num), IWARP: d.attr.IWARP, MTU: attr.MTU}
 	d.describe(&port, attr, 0)
 	return port, attr, nil
 }

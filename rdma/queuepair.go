@@ -95,12 +95,6 @@ func (q *QueuePair) Caps() Caps { return q.caps }
 // Host returns the Host that the queue pair belongs to.
 func (q *QueuePair) Host() *Host { return q.dev.host }
 
-// TrafficClass asks the device which traffic class the queue pair sends with.
-func (q *QueuePair) TrafficClass() (uint8, error) {
-	attr, err := q.qp.Query()
-	return attr.Path.TrafficClass, opError("query the queue pair", q.dev.name, err)
-}
-
 // Borrow takes a buffer from the device's pool. A refused loan is [ErrNoLoan],
 // and a refused floor a [*MemoryError].
 func (q *QueuePair) Borrow(class Class) (*Buffer, error) {

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/internal/simdev"
+	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -75,13 +76,7 @@ func eachProfile(t *testing.T, test func(*rig)) {
 
 // eachDevice runs test on every real device, with both hosts in this process.
 func eachDevice(t *testing.T, test func(*rig)) {
-	names := os.Getenv("VERBLINE_TEST_DEVICES")
-	if names == "" {
-		t.Skip("VERBLINE_TEST_DEVICES names no device")
-	}
-	for name := range strings.SplitSeq(names, ",") {
-		t.Run(name, func(t *testing.T) { test(newDeviceRig(t, name)) })
-	}
+	testbed.EachDevice(t, func(t *testing.T, name string) { test(newDeviceRig(t, name)) })
 }
 
 func newDeviceRig(t *testing.T, name string) *rig {

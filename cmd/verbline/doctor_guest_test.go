@@ -6,10 +6,10 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -212,7 +212,7 @@ func TestTwoHostsDoctorNamesWhatBlocksThePath(t *testing.T) {
 		{"iWARP", "siw0", "", greeted + " connect proof", "", "over iWARP"},
 		{"RDMA port", "siw0", "tcp dport 18517", greeted, "failed connect iwarp_blocked", "blocks TCP 18517"},
 	} {
-		if !strings.Contains(os.Getenv("VERBLINE_TEST_DEVICES"), c.device) {
+		if !slices.Contains(testbed.Devices(t), c.device) {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {
@@ -221,8 +221,8 @@ func TestTwoHostsDoctorNamesWhatBlocksThePath(t *testing.T) {
 					`add rule inet doctor in `+c.drop+` drop"`)
 				defer testbed.Shell(t, "nft delete table inet doctor")
 			}
-			keepInStep(t, "ready")
-			defer keepInStep(t, "done")
+			testbed.Meet(t, "ready")
+			defer testbed.Meet(t, "done")
 			if host == 1 {
 				return
 			}
@@ -237,16 +237,4 @@ func TestTwoHostsDoctorNamesWhatBlocksThePath(t *testing.T) {
 			require.Contains(t, report.String(), c.says)
 		})
 	}
-}
-
-// keepInStep waits until the other guest has got as far, by the folder that they share.
-func keepInStep(t *testing.T, point string) {
-	t.Helper()
-	prefix := "/meeting/" + strings.ReplaceAll(t.Name(), "/", ".") + "." + point + "."
-	host := testbed.Host(t)
-	require.NoError(t, os.WriteFile(fmt.Sprint(prefix, host), nil, 0o644))
-	require.Eventually(t, func() bool {
-		_, err := os.Stat(fmt.Sprint(prefix, 3-host))
-		return err == nil
-	}, 2*testbed.Patience, 50*time.Millisecond, "the other guest never got to %q", point)
 }

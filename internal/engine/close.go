@@ -72,7 +72,7 @@ func (e *Engine) Close() error {
 	e.closed, e.leftUnread = true, e.win.Unread() > 0
 	e.in.spilled = queue{}
 	if e.m != nil {
-		e.leftUnread = e.m.incoming.len() > 0
+		e.leftUnread = e.m.incoming.Len() > 0
 		e.tidyMessages()
 	}
 	e.arm(&e.readBy, time.Time{})

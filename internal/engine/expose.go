@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -24,7 +25,7 @@ type exposure struct {
 type exposer struct {
 	exposed map[uint64]*exposure
 	lastID  uint64
-	unkeyed fifo[*exposure]
+	unkeyed fifo.Queue[*exposure]
 }
 
 // Expose opens part to the peer, and retains it until the window is revoked. It
@@ -70,19 +71,19 @@ func (e *Engine) Expose(ctx context.Context, part buffer.Part, rights wire.Right
 func (e *Engine) needKey(w *exposure) {
 	if w.rights&(wire.MayRead|wire.MayWrite) != 0 && len(w.part.Bytes) > 0 && e.liveLink() != nil {
 		w.unkeyed = true
-		e.m.unkeyed.push(w)
+		e.m.unkeyed.Push(w)
 	}
 }
 
 // keyWindows gives the peer's device the keys that it lacks.
 func (e *Engine) keyWindows() {
 	x := &e.m.exposer
-	for x.unkeyed.len() > 0 {
-		w, l := *x.unkeyed.front(), e.liveLink()
+	for x.unkeyed.Len() > 0 {
+		w, l := *x.unkeyed.Front(), e.liveLink()
 		if !w.revoking && (l == nil || !l.sends.mayBind() || e.shut) {
 			return
 		}
-		x.unkeyed.pop()
+		x.unkeyed.Pop()
 		if w.unkeyed = false; w.revoking {
 			continue
 		}
@@ -104,7 +105,7 @@ func (e *Engine) unkeyWindows() {
 		w.dropGrant()
 		w.unkeyed = false
 	}
-	e.m.unkeyed = fifo[*exposure]{}
+	e.m.unkeyed = fifo.Queue[*exposure]{}
 }
 
 // rekeyWindows is called when a link has been attached.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -22,7 +23,7 @@ func (m *incoming) complete() bool { return m.arrived == m.header+m.size }
 
 // receiver is the receiving side of messages.
 type receiver struct {
-	incoming fifo[incoming]
+	incoming fifo.Queue[incoming]
 	begun    uint64
 
 	charged, freed, told uint64 // of the message window
@@ -37,10 +38,10 @@ type receiver struct {
 
 // unfinished returns the message that is arriving, or nil.
 func (r *receiver) unfinished() *incoming {
-	if r.incoming.len() == 0 || r.incoming.back().complete() || r.incoming.back().aborted {
+	if r.incoming.Len() == 0 || r.incoming.Back().complete() || r.incoming.Back().aborted {
 		return nil
 	}
-	return r.incoming.back()
+	return r.incoming.Back()
 }
 
 func (r *receiver) charge(n int) error {
@@ -71,7 +72,7 @@ func (e *Engine) messageBegan(header int, size uint64, bytes int) error {
 	if err := r.charge(messageCost + bytes); err != nil {
 		return err
 	}
-	r.incoming.push(incoming{header: header, size: int(size)})
+	r.incoming.Push(incoming{header: header, size: int(size)})
 	return nil
 }
 
@@ -80,7 +81,7 @@ func (e *Engine) beginArrived(it *wire.Item, header []byte) error {
 		return err
 	}
 	e.m.begun++
-	e.m.incoming.back().offered = it.Mode == 1 && it.Args[0] > 0
+	e.m.incoming.Back().offered = it.Mode == 1 && it.Args[0] > 0
 	e.flow(header)
 	return nil
 }
@@ -108,7 +109,7 @@ func (e *Engine) abortArrived() error {
 
 // flow takes in bytes of the newest message.
 func (e *Engine) flow(p []byte) {
-	m := e.m.incoming.back()
+	m := e.m.incoming.Back()
 	e.stats.Copied += int64(max(m.arrived+len(p)-max(m.arrived, m.header), 0))
 	m.arrived += len(p)
 	n := e.in.hand(p)

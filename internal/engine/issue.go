@@ -51,16 +51,16 @@ func (e *Engine) issue() {
 			return
 		}
 		op.issued += p.n
-		in.pieces.push(p)
+		in.pieces.Push(p)
 	}
 }
 
 func (in *initiator) laneFree(next lane) bool {
-	if in.pieces.len() == 0 {
+	if in.pieces.Len() == 0 {
 		return true
 	}
 	// A READ never overtakes a WRITE, though a WRITE may overtake a READ.
-	last := in.pieces.back().lane
+	last := in.pieces.Back().lane
 	return last == next || last == byWrite && next == byRead
 }
 
@@ -86,10 +86,10 @@ func (e *Engine) issueToLibrary(op *pending) piece {
 
 func (e *Engine) doneArrived(it *wire.Item, result []byte) error {
 	in := &e.m.initiator
-	if in.pieces.len() == 0 || in.pieces.front().lane != byLibrary {
+	if in.pieces.Len() == 0 || in.pieces.Front().lane != byLibrary {
 		return fmt.Errorf("a result of %d bytes for no operation", len(result))
 	}
-	p := in.pieces.pop()
+	p := in.pieces.Pop()
 	if _, want := shape(p.op.Verb, p.n); it.Mode != 0 {
 		p.op.err, result = ErrRevoked, nil
 	} else if len(result) != want {
@@ -122,7 +122,7 @@ func (e *Engine) issueOnDevice(op *pending) (p piece, byDevice bool) {
 		p.lane, send.Op, local = byRead, rdma.OpRead, op.Result
 	}
 	// Half the send queue is left for frames.
-	if in := &e.m.initiator; !in.laneFree(p.lane) || !l.sends.ready() || in.pieces.len() >= l.sends.depth/2 {
+	if in := &e.m.initiator; !in.laneFree(p.lane) || !l.sends.ready() || in.pieces.Len() >= l.sends.depth/2 {
 		return piece{}, true
 	}
 
@@ -164,11 +164,11 @@ func (e *Engine) issueOnDevice(op *pending) (p piece, byDevice bool) {
 func (e *Engine) deviceDone(l *Link, id uint64) (through uint64) {
 	in := &e.m.initiator
 	l.sends.newest = max(l.sends.newest, id)
-	for e.awaitsDevice() && in.pieces.front().request <= l.sends.newest {
-		if p := in.pieces.front(); l.sends.iwarp && p.lane == byRead && p.request != id {
+	for e.awaitsDevice() && in.pieces.Front().request <= l.sends.newest {
+		if p := in.pieces.Front(); l.sends.iwarp && p.lane == byRead && p.request != id {
 			return p.request - 1
 		}
-		p := in.pieces.pop()
+		p := in.pieces.Pop()
 		if p.pin != nil {
 			p.pin.Release()
 		}
@@ -193,7 +193,7 @@ func (e *Engine) deviceLost() {
 	}
 	var again *pending
 	for e.awaitsDevice() {
-		p := in.pieces.pop()
+		p := in.pieces.Pop()
 		if p.pin != nil {
 			p.pin.Release()
 		}
@@ -208,5 +208,5 @@ func (e *Engine) deviceLost() {
 }
 
 func (e *Engine) awaitsDevice() bool {
-	return e.m != nil && e.m.pieces.len() > 0 && e.m.pieces.front().lane != byLibrary
+	return e.m != nil && e.m.pieces.Len() > 0 && e.m.pieces.Front().lane != byLibrary
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -49,7 +50,7 @@ type initiator struct {
 	oldestOp, newestOp, unissued, spare *pending
 	queued, finished                    uint64
 
-	pieces      fifo[piece]
+	pieces      fifo.Queue[piece]
 	owed        int  // the cost of the pieces that the peer's library has
 	unconfirmed bool // an iWARP device has sent writes that may not have landed
 
@@ -211,7 +212,7 @@ func (e *Engine) dropOperations() {
 		}
 		op.done = op.Size
 	}
-	in.pieces = fifo[piece]{}
+	in.pieces = fifo.Queue[piece]{}
 	e.reap()
 }
 

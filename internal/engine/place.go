@@ -135,7 +135,7 @@ func (e *Engine) answerOffer(ctx context.Context, dst buffer.Part) error {
 		}
 		e.awaitWith(ctx)
 	}
-	m := r.incoming.front()
+	m := r.incoming.Front()
 	if m.aborted {
 		return nil
 	}
@@ -163,11 +163,11 @@ func (e *Engine) answerOffer(ctx context.Context, dst buffer.Part) error {
 // placedArrived takes in word that n bytes of the stream are in their place.
 func (e *Engine) placedArrived(n uint64) (int, error) {
 	m := e.m
-	if m == nil || m.item.Tag != wire.Body || n == 0 || n > uint64(m.left) || !m.incoming.back().placed {
+	if m == nil || m.item.Tag != wire.Body || n == 0 || n > uint64(m.left) || !m.incoming.Back().placed {
 		return 0, fmt.Errorf("word of %d bytes in a place that was not given", n)
 	}
 	m.left -= int(n)
-	m.incoming.back().arrived += int(n)
+	m.incoming.Back().arrived += int(n)
 	e.in.dst = e.in.dst[n:]
 	return int(n), nil
 }

@@ -58,12 +58,12 @@ func (e *Engine) nextHeader(ctx context.Context) (header []byte, size int, err e
 	defer e.leave()
 	r := &e.m.receiver
 	for !e.closed && ctx.Err() == nil {
-		for r.incoming.len() > 0 && r.incoming.front().aborted {
+		for r.incoming.Len() > 0 && r.incoming.Front().aborted {
 			e.finishFront()
 			e.pump()
 		}
-		if r.incoming.len() > 0 && r.incoming.front().arrived >= r.incoming.front().header {
-			m := r.incoming.front()
+		if r.incoming.Len() > 0 && r.incoming.Front().arrived >= r.incoming.Front().header {
+			m := r.incoming.Front()
 			if !r.opened {
 				r.header = slices.Grow(r.header[:0], m.header)[:m.header]
 				e.free(e.in.take(r.header))
@@ -87,7 +87,7 @@ func (e *Engine) nextHeader(ctx context.Context) (header []byte, size int, err e
 // finishFront is done with the oldest message, and discards what is left of it.
 func (e *Engine) finishFront() {
 	r := &e.m.receiver
-	m := r.incoming.pop()
+	m := r.incoming.Pop()
 	left := m.arrived - r.taken
 	if r.opened {
 		left -= m.header
@@ -110,7 +110,7 @@ func (e *Engine) receiveBody(ctx context.Context, dst *Destination) (received bo
 	if e.closed {
 		return false, net.ErrClosed
 	}
-	size := r.incoming.front().size
+	size := r.incoming.Front().size
 	if dst.Own {
 		if dst.Part, err = e.m.Pool.ForMessage(size, e.keys()); err != nil {
 			return false, err
@@ -129,7 +129,7 @@ func (e *Engine) receiveBody(ctx context.Context, dst *Destination) (received bo
 			return false, err
 		}
 	}
-	for m := r.incoming.front(); e.closed || !m.complete() && !m.aborted; m = r.incoming.front() {
+	for m := r.incoming.Front(); e.closed || !m.complete() && !m.aborted; m = r.incoming.Front() {
 		if err := e.mayReceive(ctx); err != nil {
 			if !resumed {
 				e.keep(dst.Part, into)
@@ -139,7 +139,7 @@ func (e *Engine) receiveBody(ctx context.Context, dst *Destination) (received bo
 		e.awaitWith(ctx)
 	}
 
-	if received = r.incoming.front().complete(); received && resumed {
+	if received = r.incoming.Front().complete(); received && resumed {
 		e.stats.Copied += int64(copy(into, r.held.Bytes))
 	}
 	e.finishFront()
@@ -150,7 +150,7 @@ func (e *Engine) receiveBody(ctx context.Context, dst *Destination) (received bo
 // claim directs the body of the oldest message to into.
 func (e *Engine) claim(ctx context.Context, dst *Destination, into []byte) error {
 	r := &e.m.receiver
-	if r.incoming.front().offered {
+	if r.incoming.Front().offered {
 		place := dst.Part
 		if dst.Own && len(into) > maxOwnPlace {
 			place = buffer.Part{}
@@ -159,7 +159,7 @@ func (e *Engine) claim(ctx context.Context, dst *Destination, into []byte) error
 			return err
 		}
 	}
-	m := r.incoming.front()
+	m := r.incoming.Front()
 	r.taken = e.in.take(into[:m.arrived-m.header])
 	if e.free(r.taken); !m.aborted && !m.complete() {
 		e.in.dst = into[r.taken:]
@@ -173,7 +173,7 @@ func (e *Engine) claim(ctx context.Context, dst *Destination, into []byte) error
 func (e *Engine) keep(part buffer.Part, into []byte) {
 	r := &e.m.receiver
 	switch {
-	case r.incoming.front().placed || part.Valid() && r.taken > 0:
+	case r.incoming.Front().placed || part.Valid() && r.taken > 0:
 		r.held = part.Retain()
 	case r.taken == 0 || e.closed:
 		e.in.dst = nil

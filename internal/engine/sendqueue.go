@@ -56,7 +56,7 @@ type sendQueue struct {
 
 func (q *sendQueue) init(floor *rdma.Buffer, qp *rdma.QueuePair) {
 	caps := qp.Caps()
-	q.iwarp = qp.Port().Protocol == "iWARP"
+	q.iwarp = qp.Port().IWARP
 	q.depth, q.inline, q.floor = min(caps.SendDepth, maxRequests), min(caps.Inline, maxInline), floor
 	// Frames that come singly need little of the queue, and each completion is a wake-up.
 	q.lone[0].Op, q.loneSignal = rdma.OpSend, max(q.depth/2, q.depth-4)

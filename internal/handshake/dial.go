@@ -184,7 +184,7 @@ func (d *dial) try(endpoint wire.Endpoint, last bool) error {
 func (d *dial) connectTo(ctx context.Context, endpoint wire.Endpoint) error {
 	addr := endpoint.Addr.Addr()
 	qp, err := d.Host.Resolve(ctx, endpoint.Addr, d.options)
-	if err == nil && (qp.Port().Protocol == "iWARP") != endpoint.IWARP {
+	if err == nil && qp.Port().IWARP != endpoint.IWARP {
 		err = &rdma.OpError{Op: "reach " + addr.String(), Device: qp.Port().Device, Err: rdma.ErrNoRoute,
 			Hint: "only one of the two devices speaks iWARP; set both to the same protocol"}
 		qp.Close()

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -13,7 +14,7 @@ type cm struct {
 	handle
 	host   *Host
 	ids    int
-	events fifo[cmEvent]
+	events fifo.Queue[cmEvent]
 	ready  sync.Cond
 }
 
@@ -64,14 +65,14 @@ func (c *cm) handOut(i *id) {
 }
 
 func (c *cm) add(e verbs.CMEvent, about *id) {
-	*c.events.add() = cmEvent{e, about}
+	c.events.Push(cmEvent{e, about})
 	c.ready.Broadcast()
 }
 
 func (c *cm) NextEvent() (verbs.CMEvent, error) {
 	c.f.mu.Lock()
 	defer c.f.unlock()
-	for c.events.n == 0 && !c.closed {
+	for c.events.Len() == 0 && !c.closed {
 		c.ready.Wait()
 	}
 	if c.closed {
@@ -80,7 +81,7 @@ func (c *cm) NextEvent() (verbs.CMEvent, error) {
 	if err := c.host.faults.check(callNextCMEvent, syscall.EIO); err != nil {
 		return verbs.CMEvent{}, err
 	}
-	e := c.events.pop()
+	e := c.events.Pop()
 	if e.Type == verbs.CMConnectRequest {
 		c.handOut(e.about)
 		e.about.listener.room++
@@ -90,9 +91,9 @@ func (c *cm) NextEvent() (verbs.CMEvent, error) {
 
 // dropRequests turns away a listener's requests that nobody has seen.
 func (c *cm) dropRequests(listener *id) {
-	for range c.events.n {
-		if e := c.events.pop(); e.about.owned || e.about.listener != listener {
-			*c.events.add() = e
+	for range c.events.Len() {
+		if e := c.events.Pop(); e.about.owned || e.about.listener != listener {
+			c.events.Push(e)
 		} else {
 			e.about.destroy()
 		}

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -17,7 +18,7 @@ type cq struct {
 	depth       int
 	pinned      int64
 	qps         []*qp
-	entries     fifo[entry]
+	entries     fifo.Queue[entry]
 	ready       sync.Cond
 	pollers     atomic.Int32 // counted outside the lock, which would hide an overlap
 	interrupts  int          // so that a Wait sees one that Resume has already undone
@@ -64,8 +65,8 @@ func (c *cq) add(e entry) {
 	if c.overrun {
 		return
 	}
-	if c.entries.n < c.depth {
-		*c.entries.add() = e
+	if c.entries.Len() < c.depth {
+		c.entries.Push(e)
 		c.ready.Signal()
 		return
 	}
@@ -79,9 +80,9 @@ func (c *cq) add(e entry) {
 
 // scrub drops q's completions.
 func (c *cq) scrub(q *qp) {
-	for range c.entries.n {
-		if e := c.entries.pop(); e.qp != q {
-			*c.entries.add() = e
+	for range c.entries.Len() {
+		if e := c.entries.Pop(); e.qp != q {
+			c.entries.Push(e)
 		}
 	}
 }
@@ -97,14 +98,14 @@ func (c *cq) take(kind call, out []verbs.Completion) (int, error) {
 		c.f.violate(c, "overlapping calls of Poll or Wait")
 	}
 	if kind == callWait && !c.interrupted {
-		for seen := c.interrupts; c.entries.n == 0 && seen == c.interrupts && !c.overrun && !c.closed; {
+		for seen := c.interrupts; c.entries.Len() == 0 && seen == c.interrupts && !c.overrun && !c.closed; {
 			c.ready.Wait()
 		}
 	}
 	if err := c.usable(c, kind.String()); err != nil {
 		return 0, err
 	}
-	n := min(len(out), c.entries.n)
+	n := min(len(out), c.entries.Len())
 	if n == 0 {
 		if c.overrun {
 			return 0, syscall.EOVERFLOW
@@ -115,7 +116,7 @@ func (c *cq) take(kind call, out []verbs.Completion) (int, error) {
 		return 0, err
 	}
 	for i := range n {
-		out[i] = c.consume(c.entries.pop())
+		out[i] = c.consume(c.entries.Pop())
 	}
 	return n, nil
 }
@@ -169,7 +170,7 @@ func (c *cq) Close() error {
 	if c.pollers.Load() > 0 {
 		c.f.violate(c, "Close overlaps Poll or Wait")
 	}
-	c.closed, c.entries = true, fifo[entry]{}
+	c.closed, c.entries = true, fifo.Queue[entry]{}
 	c.ready.Broadcast()
 	c.d.children--
 	live := &c.d.a.host.live

@@ -98,7 +98,7 @@ func (q *qp) agrees(p *qp) bool {
 
 // receive takes a SEND, and returns its sender's status.
 func (q *qp) receive(data []byte) verbs.Status {
-	if q.recvs.n == 0 {
+	if q.recvs.Len() == 0 {
 		// Whatever rnr_retry says: on iWARP there is no second try.
 		q.f.violate(q, fmt.Sprintf("a send of %d bytes found no receive", len(data)))
 		if q.d.a.IWARP {
@@ -106,7 +106,7 @@ func (q *qp) receive(data []byte) verbs.Status {
 		}
 		return verbs.RNRRetryExceeded
 	}
-	r := q.recvs.at(0)
+	r := q.recvs.Front()
 	size := uint32(len(data))
 	switch {
 	case size > r.size:
@@ -128,7 +128,7 @@ func (q *qp) receive(data []byte) verbs.Status {
 
 // received completes the oldest receive.
 func (q *qp) received(status verbs.Status, size uint32) {
-	r := q.recvs.pop()
+	r := q.recvs.Pop()
 	r.region.release()
 	q.cq.add(entry{id: r.id, qp: q, status: status, size: size})
 }
@@ -169,7 +169,7 @@ func (q *qp) serve(r *request) verbs.Status {
 func (q *qp) readsInFlight() int {
 	n := 1
 	for i := range q.delivered {
-		if q.sends.at(i).Op == verbs.OpRead {
+		if q.sends.At(i).Op == verbs.OpRead {
 			n++
 		}
 	}

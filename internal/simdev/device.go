@@ -6,6 +6,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -35,7 +36,7 @@ type device struct {
 	a        *adapter
 	removed  bool
 	children int
-	events   fifo[verbs.Event]
+	events   fifo.Queue[verbs.Event]
 	ready    sync.Cond
 }
 
@@ -146,14 +147,14 @@ func (d *device) PKey(port uint8, index int) (uint16, error) {
 }
 
 func (d *device) raise(t verbs.EventType, tag uint64) {
-	*d.events.add() = verbs.Event{Type: t, Tag: tag}
+	d.events.Push(verbs.Event{Type: t, Tag: tag})
 	d.ready.Broadcast()
 }
 
 func (d *device) NextEvent() (verbs.Event, error) {
 	d.f.mu.Lock()
 	defer d.f.unlock()
-	for d.events.n == 0 && !d.closed {
+	for d.events.Len() == 0 && !d.closed {
 		d.ready.Wait()
 	}
 	if d.closed {
@@ -162,7 +163,7 @@ func (d *device) NextEvent() (verbs.Event, error) {
 	if err := d.a.host.faults.check(callNextEvent, syscall.EIO); err != nil {
 		return verbs.Event{}, err
 	}
-	return d.events.pop(), nil
+	return d.events.Pop(), nil
 }
 
 func (d *device) Close() error {

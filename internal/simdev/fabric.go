@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/verbline/verbline/internal/fifo"
 )
 
 // maxViolations bounds the list when a misuse repeats in a loop.
@@ -29,7 +31,7 @@ type Fabric struct {
 	jitter    *rand.Rand
 
 	path    pathState
-	control fifo[message]
+	control fifo.Queue[message]
 	stalled []*qp // waiting for an answer that a change could bring
 
 	requests       int

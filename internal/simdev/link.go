@@ -64,7 +64,7 @@ type message struct {
 // transmit runs arrive once the path has carried it, and never before the
 // current call is done with its own state.
 func (f *Fabric) transmit(arrive func()) {
-	m := f.control.add()
+	m := f.control.Add()
 	m.arrive = arrive
 	if f.link.Latency > 0 {
 		m.due = f.now() + f.link.Latency
@@ -77,17 +77,17 @@ func (f *Fabric) transmit(arrive func()) {
 }
 
 func (f *Fabric) receive() {
-	for f.control.n > 0 && f.path == pathOpen {
-		if due := f.control.at(0).due; due != 0 && due > f.now() {
+	for f.control.Len() > 0 && f.path == pathOpen {
+		if due := f.control.Front().due; due != 0 && due > f.now() {
 			return
 		}
-		f.control.pop().arrive()
+		f.control.Pop().arrive()
 	}
 }
 
 // unlock ends every call, and is where its messages leave.
 func (f *Fabric) unlock() {
-	if f.control.n > 0 {
+	if f.control.Len() > 0 {
 		f.receive()
 	}
 	f.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -51,7 +52,7 @@ func wholePages(addr uint64, size int) int64 {
 // its low byte, how often the row was used, so that a stale key misses.
 type keyTable struct {
 	rows []keyRow
-	free fifo[uint32] // keys given back
+	free fifo.Queue[uint32] // keys given back
 }
 
 type keyRow struct {
@@ -63,12 +64,12 @@ type keyRow struct {
 // remoteBit keeps a remote key from serving as a local one, and the reverse.
 const remoteBit = 1 << 31
 
-func (t *keyTable) full(limit int) bool { return len(t.rows)-t.free.n >= limit }
+func (t *keyTable) full(limit int) bool { return len(t.rows)-t.free.Len() >= limit }
 
 func (t *keyTable) add(r *region, w *window) uint32 {
 	key := uint32(len(t.rows)+1) << 8
-	if t.free.n > 0 {
-		old := t.free.pop()
+	if t.free.Len() > 0 {
+		old := t.free.Pop()
 		key = old&^0xff | (old+1)&0xff
 	} else {
 		t.rows = append(t.rows, keyRow{})
@@ -79,7 +80,7 @@ func (t *keyTable) add(r *region, w *window) uint32 {
 
 func (t *keyTable) remove(key uint32) {
 	t.rows[key>>8-1] = keyRow{}
-	*t.free.add() = key
+	t.free.Push(key)
 }
 
 func (t *keyTable) find(key uint32) (*region, *window) {

@@ -76,7 +76,7 @@ func (q *qp) postRecv(r *verbs.Recv) error {
 		return q.misuse(q, q.d.a.PostErrno, fmt.Sprintf("receive queue overfilled at depth %d", q.recvSlots))
 	}
 	q.recvSlots++
-	slot := q.recvs.add()
+	slot := q.recvs.Add()
 	slot.id, slot.addr, slot.size = r.ID, r.Addr, r.Len
 	if r.Len > 0 {
 		slot.region = q.local(r.LKey, r.Addr, r.Len, verbs.LocalWrite)
@@ -116,7 +116,7 @@ func (q *qp) postSend(s *verbs.Send, inline []byte) error {
 		q.refuse(r, verbs.LocalLengthError, fmt.Sprintf("%d bytes exceed the largest message", s.Len))
 	}
 	q.start(r)
-	if isInline && q.sends.n > q.delivered {
+	if isInline && q.sends.Len() > q.delivered {
 		r.data = bytes.Clone(r.data) // it is still waiting, and the caller's bytes are its own again
 	}
 	return nil
@@ -148,7 +148,7 @@ func (q *qp) admitInline(s *verbs.Send, have int) error {
 
 func (q *qp) enqueue(s *verbs.Send) *request {
 	q.posted++
-	r := q.sends.add()
+	r := q.sends.Add()
 	r.Send, r.seq = *s, q.posted
 
 	f := q.f

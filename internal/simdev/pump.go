@@ -18,17 +18,17 @@ func (q *qp) pump() {
 	for q.answerFirst(now) || q.deliverNext(now) {
 		q.giveUp = 0
 	}
-	if q.sends.n > 0 {
+	if q.sends.Len() > 0 {
 		q.schedule(now)
 	}
 }
 
 // next returns the request to deliver next. Nothing follows a failed one.
 func (q *qp) next() *request {
-	if q.delivered == q.sends.n || q.delivered > 0 && q.sends.at(q.delivered-1).status != verbs.Success {
+	if q.delivered == q.sends.Len() || q.delivered > 0 && q.sends.At(q.delivered-1).status != verbs.Success {
 		return nil
 	}
-	return q.sends.at(q.delivered)
+	return q.sends.At(q.delivered)
 }
 
 func (q *qp) deliverNext(now instant) bool {
@@ -58,7 +58,7 @@ func (q *qp) answerFirst(now instant) bool {
 	if q.delivered == 0 {
 		return false
 	}
-	r := q.sends.at(0)
+	r := q.sends.Front()
 	if r.due > now || r.onWire && q.f.path != pathOpen {
 		return false
 	}
@@ -78,7 +78,7 @@ func (q *qp) answerFirst(now instant) bool {
 
 // retire takes the oldest request off the send queue.
 func (q *qp) retire(status verbs.Status) {
-	r := q.sends.pop()
+	r := q.sends.Pop()
 	r.region.release()
 	if status != verbs.Success || r.Flags&verbs.Signalled != 0 {
 		q.cq.add(entry{id: r.ID, qp: q, seq: r.seq, status: status})
@@ -96,7 +96,7 @@ func (q *qp) schedule(now instant) {
 		}
 	}
 	if q.delivered > 0 {
-		note(q.sends.at(0))
+		note(q.sends.Front())
 	}
 	if r := q.next(); r != nil {
 		note(r)

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -28,10 +29,10 @@ type qp struct {
 	heard     bool // something has arrived
 	mustYield bool // on iWARP, the accepting side
 
-	recvs     fifo[receive]
+	recvs     fifo.Queue[receive]
 	recvSlots int // receives whose completions have not been polled
 
-	sends         fifo[request]
+	sends         fifo.Queue[request]
 	delivered     int    // how many of sends only await their answer
 	posted, freed uint64 // their difference is the send slots in use
 
@@ -133,10 +134,10 @@ func (q *qp) fail() {
 
 func (q *qp) flush() {
 	q.delivered = 0
-	for q.sends.n > 0 {
+	for q.sends.Len() > 0 {
 		q.retire(verbs.Flushed)
 	}
-	for q.recvs.n > 0 {
+	for q.recvs.Len() > 0 {
 		q.received(verbs.Flushed, 0)
 	}
 	q.rest()
@@ -144,11 +145,11 @@ func (q *qp) flush() {
 
 // reset forgets all requests without completing them.
 func (q *qp) reset() {
-	for q.sends.n > 0 {
-		q.sends.pop().region.release()
+	for q.sends.Len() > 0 {
+		q.sends.Pop().region.release()
 	}
-	for q.recvs.n > 0 {
-		q.recvs.pop().region.release()
+	for q.recvs.Len() > 0 {
+		q.recvs.Pop().region.release()
 	}
 	q.delivered, q.recvSlots, q.freed = 0, 0, q.posted
 	q.attr, q.heard = verbs.QPAttr{}, false

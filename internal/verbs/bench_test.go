@@ -14,6 +14,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 const (
@@ -95,7 +97,7 @@ func BenchmarkPingPong(b *testing.B) {
 		echoProcess(b, job)
 		return
 	}
-	for _, name := range testDevices(b) {
+	for _, name := range testbed.Devices(b) {
 		b.Run(name, func(b *testing.B) {
 			e := newRig(b, name).newEnd(testCaps, 0)
 			listener := e.listen()
@@ -162,7 +164,7 @@ func BenchmarkIdleQueues(b *testing.B) {
 		require.NoError(b, err)
 		return float64(kib << 10), float64(stats.HeapAlloc)
 	}
-	for _, name := range testDevices(b) {
+	for _, name := range testbed.Devices(b) {
 		b.Run(name, func(b *testing.B) {
 			r := newRig(b, name)
 			cqs, qps := make([]CQ, b.N), make([]QP, b.N)

@@ -5,7 +5,6 @@ package verbs
 import (
 	"io"
 	"net/netip"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -14,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 // patience bounds waits that only a defect makes long.
@@ -26,18 +27,8 @@ const (
 
 var testCaps = QPCaps{SendDepth: 32, RecvDepth: 16, Inline: 80}
 
-func testDevices(tb testing.TB) []string {
-	names := os.Getenv("VERBLINE_TEST_DEVICES")
-	if names == "" {
-		tb.Skip("VERBLINE_TEST_DEVICES names no device")
-	}
-	return strings.Split(names, ",")
-}
-
 func eachDevice(t *testing.T, test func(*testing.T, *rig)) {
-	for _, name := range testDevices(t) {
-		t.Run(name, func(t *testing.T) { test(t, newRig(t, name)) })
-	}
+	testbed.EachDevice(t, func(t *testing.T, name string) { test(t, newRig(t, name)) })
 }
 
 // A rig is an open device and one of its addresses. What it makes is closed when
