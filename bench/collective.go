@@ -68,7 +68,7 @@ func reduce(r *rank) step {
 		partial := own[:size]
 		for _, child := range r.children {
 			in := child.in.first(size)
-			if err := child.read(in); err != nil {
+			if err := child.readIn(size); err != nil {
 				return err
 			}
 			for i := 0; i < size; i += 4 {
@@ -77,7 +77,7 @@ func reduce(r *rank) step {
 			partial = sum[:size]
 		}
 		if r.id != 0 {
-			return up.write(up.out.first(size))
+			return up.writeOut(size)
 		}
 		if r.plan.Check {
 			r.checkSum(partial, iteration)

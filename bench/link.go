@@ -32,7 +32,7 @@ func (l *link) send(size, count int) error {
 			}
 			fill(l.out.bytes[:size], l.sent.next())
 		}
-		if err := l.write(l.out.first(size)); err != nil {
+		if err := l.writeOut(size); err != nil {
 			return err
 		}
 	}
@@ -42,7 +42,7 @@ func (l *link) send(size, count int) error {
 // receive takes count messages into in.
 func (l *link) receive(size, count int) error {
 	for range count {
-		if err := l.read(l.in.first(size)); err != nil {
+		if err := l.readIn(size); err != nil {
 			return err
 		}
 		if l.rank.plan.Check {
@@ -81,46 +81,68 @@ func (l *link) signal() error { return l.sendToken(arrived) }
 
 func (l *link) sendToken(token byte) error {
 	l.tokenOut[0] = token
-	return l.write(block{bytes: l.tokenOut[:]})
+	return l.write(l.tokenOut[:])
 }
 
 func (l *link) await() error {
 	for {
-		if err := l.read(block{bytes: l.token[:]}); err != nil || l.token[0] != stillBusy {
+		if err := l.read(l.token[:]); err != nil || l.token[0] != stillBusy {
 			return err
 		}
 	}
 }
 
-// write sends b as one message, which on a stream is one Write.
-func (l *link) write(b block) (err error) {
-	switch {
-	case l.messages == nil:
-		_, err = l.conn.Write(b.bytes)
-	case b.registered:
-		err = b.lend(func(part conn.Buffer) error { return l.messages.SendBuffer(l.rank.ctx, nil, part) })
-	default:
-		err = l.messages.Send(l.rank.ctx, b.bytes)
+// writeOut sends the start of out as one message.
+func (l *link) writeOut(size int) error {
+	if l.out.registered {
+		return l.writeBuffer(size)
+	}
+	return l.write(l.out.bytes[:size])
+}
+
+// readIn fills the start of in with the next message.
+func (l *link) readIn(size int) error {
+	if l.in.registered {
+		return l.readBuffer(size)
+	}
+	return l.read(l.in.bytes[:size])
+}
+
+// write sends p as one message, which on a stream is one Write.
+func (l *link) write(p []byte) (err error) {
+	if l.messages == nil {
+		_, err = l.conn.Write(p)
+	} else {
+		err = l.messages.Send(l.rank.ctx, p)
 	}
 	return l.outcome(err)
 }
 
-// read fills b with the next message.
-func (l *link) read(b block) (err error) {
+// read fills p with the next message.
+func (l *link) read(p []byte) (err error) {
 	var n int
-	switch {
-	case l.messages == nil:
-		n, err = io.ReadFull(l.conn, b.bytes)
-	case b.registered:
-		var body conn.Buffer
-		if body, err = l.messages.ReceiveBuffer(l.rank.ctx, func([]byte, int) conn.Buffer { return b.slice() }); err == nil {
-			n = len(body.Bytes())
-			err = body.Release()
+	if l.messages == nil {
+		// One Read is usually all it takes, and costs less than a ReadFull.
+		if n, err = l.conn.Read(p); err == nil && n < len(p) {
+			_, err = io.ReadFull(l.conn, p[n:])
 		}
-	default:
-		n, err = l.messages.ReceiveInto(l.rank.ctx, b.bytes)
+	} else if n, err = l.messages.ReceiveInto(l.rank.ctx, p); err == nil && n != len(p) {
+		err = errOutOfStep
 	}
-	if err == nil && n != len(b.bytes) {
+	return l.outcome(err)
+}
+
+func (l *link) writeBuffer(size int) error {
+	return l.outcome(l.out.first(size).lend(func(part conn.Buffer) error { return l.messages.SendBuffer(l.rank.ctx, nil, part) }))
+}
+
+func (l *link) readBuffer(size int) error {
+	body, err := l.messages.ReceiveBuffer(l.rank.ctx, func([]byte, int) conn.Buffer { return l.in.first(size).slice() })
+	if err != nil {
+		return l.explain(err)
+	}
+	n := len(body.Bytes())
+	if err = body.Release(); err == nil && n != size {
 		err = errOutOfStep
 	}
 	return l.outcome(err)

@@ -45,7 +45,7 @@ func (l *link) acceptMessages() error {
 		return l.explain(err)
 	}
 	token := make([]byte, len(own.Token))
-	if err := l.read(block{bytes: token}); err != nil {
+	if err := l.read(token); err != nil {
 		return err
 	}
 	if string(token) != own.Token {
@@ -63,7 +63,7 @@ func (l *link) dialMessages() error {
 	if l.messages, err = r.transport.DialMessages(r.ctx, "tcp", onPort(l.conn.RemoteAddr(), theirs.Port)); err != nil {
 		return l.explain(err)
 	}
-	if err := l.write(block{bytes: []byte(theirs.Token)}); err != nil {
+	if err := l.write([]byte(theirs.Token)); err != nil {
 		return err
 	}
 	return l.tell(message{Invite: theirs})

@@ -116,6 +116,26 @@ func BenchmarkDevicePingpong(b *testing.B) {
 	}
 }
 
+// BenchmarkDeviceMessageIsWaiting counts the cgo calls to send and receive 64 B
+// when the reader never has to park.
+func BenchmarkDeviceMessageIsWaiting(b *testing.B) {
+	for _, device := range testbed.Devices(b) {
+		b.Run(device, func(b *testing.B) {
+			from, to := onDevice(b, device, strict).pair()
+			buffer, calls := make([]byte, 64), runtime.NumCgoCall()
+			for b.Loop() {
+				_, err := from.Write(buffer)
+				require.NoError(b, err)
+				time.Sleep(100 * time.Microsecond) // Time to arrive, and too short for a sweep.
+				_, err = io.ReadFull(to, buffer)
+				require.NoError(b, err)
+				from, to = to, from
+			}
+			b.ReportMetric(float64(runtime.NumCgoCall()-calls)/float64(b.N), "cgo-calls/op")
+		})
+	}
+}
+
 func BenchmarkDeviceBusyBesideIdle(b *testing.B) {
 	for _, idle := range []int{0, 1000} {
 		b.Run(strconv.Itoa(idle), func(b *testing.B) {

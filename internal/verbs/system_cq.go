@@ -2,13 +2,7 @@
 
 package verbs
 
-/*
-#cgo noescape vl_poll
-#cgo nocallback vl_poll
-#cgo noescape vl_poll_or_arm
-#cgo nocallback vl_poll_or_arm
-#include "shim.h"
-*/
+// #include "shim.h"
 import "C"
 
 import (

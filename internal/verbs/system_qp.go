@@ -2,11 +2,7 @@
 
 package verbs
 
-/*
-#cgo noescape vl_post
-#cgo nocallback vl_post
-#include "shim.h"
-*/
+// #include "shim.h"
 import "C"
 
 import (
