@@ -77,6 +77,12 @@ func (b *bare) accept(ctx context.Context, options rdma.Options, mtu int) error 
 		}
 	})
 	defer l.Close()
+	accepted := false
+	defer func() {
+		if taken.Swap(true) && !accepted {
+			(<-requests).Reject()
+		}
+	}()
 	endpoints, err := l.Endpoints()
 	if err != nil {
 		return err
@@ -89,14 +95,12 @@ func (b *bare) accept(ctx context.Context, options rdma.Options, mtu int) error 
 	}
 	select {
 	case request := <-requests:
+		accepted = true
 		if err := b.equip(request.QueuePair()); err != nil {
 			return err
 		}
 		return b.qp.Accept(ctx, mtu)
 	case <-ctx.Done():
-		if taken.Swap(true) {
-			(<-requests).Reject()
-		}
 		return context.Cause(ctx)
 	}
 }

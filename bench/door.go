@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -40,7 +41,10 @@ func openDoor(ctx context.Context, l net.Listener, stranger func(net.Addr, error
 	d.running.Go(func() {
 		for {
 			c, err := l.Accept()
-			if err != nil {
+			if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
+				time.Sleep(50 * time.Millisecond) // The run that holds them all will fail, and let go.
+				continue
+			} else if err != nil {
 				d.stop(err)
 				return
 			}

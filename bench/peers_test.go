@@ -5,10 +5,15 @@ import (
 	"encoding/json"
 	"io"
 	"net"
+	"os"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
 )
 
 func TestListenerOutlivesVisitorsThatWantNoBenchmark(t *testing.T) {
@@ -185,4 +190,28 @@ func TestVersionOneOnTheWire(t *testing.T) {
 	require.Contains(t, string(m.Result.Total["counters"]), `"eager_bytes":9`)
 	require.True(t, m.Result.Failover)
 	require.JSONEq(t, `{"done":true}`, nextFrame())
+}
+
+// A crowded listener runs out of descriptors once.
+type crowded struct {
+	net.Listener
+	failed atomic.Bool
+}
+
+func (l *crowded) Accept() (net.Conn, error) {
+	if !l.failed.Swap(true) {
+		return nil, &net.OpError{Op: "accept", Net: "tcp", Err: os.NewSyscallError("accept4", syscall.EMFILE)}
+	}
+	return l.Listener.Accept()
+}
+
+func TestListenerOutlivesAShortageOfDescriptors(t *testing.T) {
+	transport := transports(t, conn.Config{Mode: conn.TCPOnly}, 1)[0]
+	inner, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	l, err := transport.Upgrade(&crowded{Listener: inner})
+	require.NoError(t, err)
+	ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, Serve(ctx, transport, l, func(Visit) {}), context.DeadlineExceeded)
 }

@@ -32,9 +32,8 @@ func (t *Transport) issue(part buffer.Part) Buffer {
 	return Buffer{part: part, t: t, ticket: ticket, serial: ticket.Load()}
 }
 
-// Alloc returns a Buffer of n bytes, outside Go's heap and starting on a page. It
-// holds whatever was last put there. Released memory is kept for reuse, with its
-// registration, for a second or two.
+// Alloc returns a Buffer of n zeroed bytes, outside Go's heap and starting on a
+// page. Released memory is kept for reuse, with its registration, for a second or two.
 func (t *Transport) Alloc(n int) (Buffer, error) {
 	if n < 0 {
 		return Buffer{}, fmt.Errorf("verbline: cannot allocate %d bytes", n)
@@ -67,6 +66,7 @@ func (b Buffer) Bytes() []byte {
 
 // Slice returns another Buffer, for b's bytes from one offset up to the other. b
 // stays the caller's, so passing a slice to a call is the way to keep the memory.
+// The slice is a reference of its own, which must be released or passed on too.
 //
 // It panics if the offsets are out of range, as slicing does. A slice of a stale
 // Buffer is stale.

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -52,4 +53,15 @@ func TestReadFromAndWriteToUseTheConnectionsMemory(t *testing.T) {
 		assert.Greater(t, spy.calls, 4)
 		assert.Len(t, spy.buffers, spy.calls)
 	}
+}
+
+type endedWriter struct{}
+
+func (endedWriter) Write([]byte) (int, error) { return 0, io.EOF } // as a closed SSH channel does
+
+func TestCopyOnTCPReportsItsWritersEOF(t *testing.T) {
+	client, server := simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}).connect()
+	require.NoError(t, testbed.Send(server, 1, 5, 5))
+	_, err := io.Copy(endedWriter{}, client)
+	assert.ErrorIs(t, err, io.EOF)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/rdma"
 )
 
 // A server says what it likes about addresses, so a failure that it causes must
@@ -63,5 +64,34 @@ func TestChatteringPeerCannotKeepALoan(t *testing.T) {
 			}
 			require.NoError(b, oneWay(client, server, 2*MiB))
 		}
+	})
+}
+
+// Another process on the server's host stops between its offer and its accept.
+func TestFrozenServerSpoilsNoNeighboursPath(t *testing.T) {
+	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+		b.connect(b.client)
+		host := rdma.NewHost(b.server.sim)
+		requests := make(chan *rdma.Request, 8)
+		frozen := host.Listen(0, rdma.Options{}, func(r *rdma.Request) { requests <- r })
+		endpoints, err := frozen.Endpoints()
+		require.NoError(b, err)
+		offer := &wire.Offer{Terms: wire.Terms{Version: wire.Version, Window: MiB}, Token: make([]byte, wire.TokenSize)}
+		for _, e := range endpoints {
+			offer.Endpoints = append(offer.Endpoints, wire.Endpoint(e))
+		}
+		own, theirs := testbed.Sockets(0)
+		require.NoError(b, (&handshake.Socket{Conn: theirs}).Send(&wire.Line{Offer: offer}))
+		_, err = b.client.DialOver(b.Context(), own)
+		require.Error(b, err)
+		for len(requests) > 0 {
+			(<-requests).Reject()
+		}
+		frozen.Close()
+		host.Trim()
+
+		healthy, _ := b.connectSomehow(b.client)
+		info := infoOf(b, healthy)
+		require.True(b, info.RDMA, "%v", info.Fallback)
 	})
 }

@@ -212,6 +212,7 @@ var lesser = []offence{
 	recordOffence("two ends", "second end", wire.Record{Type: wire.Fin, Offset: 5}, wire.Record{Type: wire.Fin, Offset: 6}),
 	recordOffence("an end that was never sent", "has not reached", wire.Record{Type: wire.FinAck}),
 	recordOffence("a garbled handshake line", "not a verbline", wire.Record{Type: wire.Handshake, Length: 4}),
+	recordOffence("an empty handshake line", "EOF", wire.Record{Type: wire.Handshake}),
 }
 
 func (s *siege) punish(offences []offence) {

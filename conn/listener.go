@@ -168,7 +168,7 @@ func (l *listener) finish(entry *list.Element, c net.Conn) {
 	l.waiting++
 	l.mu.Unlock()
 	if c != nil && !l.offer(accepted{conn: c}) {
-		_ = c.Close() // Nothing has been written.
+		discard(c.(connection))
 	}
 	l.mu.Lock()
 	l.waiting--

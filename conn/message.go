@@ -135,6 +135,9 @@ func (c *MessageConn) check(m *engine.Message) error {
 
 // Receive returns the body of the next message in a Buffer of the library's, which
 // the caller must release. After the peer's last message it returns [io.EOF].
+//
+// A peer that wrote the body straight into a Buffer keeps its key for a while, and
+// a hostile one could change the bytes. [MessageConn.ReceiveInto] rules that out.
 func (c *MessageConn) Receive(ctx context.Context) (Buffer, error) { return c.ReceiveBuffer(ctx, nil) }
 
 // ReceiveInto copies the body of the next message to p, and returns its size. If p

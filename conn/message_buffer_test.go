@@ -146,6 +146,22 @@ func TestSecondReleaseIsCaughtAndAForgottenOneShows(t *testing.T) {
 	assert.Zero(t, p.Stats().Buffers)
 }
 
+func TestAllocZeroesMemoryThatItReuses(t *testing.T) {
+	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+		first, err := b.client.Alloc(64 * KiB)
+		require.NoError(b, err)
+		start := &first.Bytes()[0]
+		copy(first.Bytes(), testbed.Bytes(1, 64*KiB))
+		require.NoError(b, first.Release())
+
+		second, err := b.client.Alloc(64 * KiB)
+		require.NoError(b, err)
+		require.Same(b, start, &second.Bytes()[0])
+		assert.Equal(b, make([]byte, 64*KiB), second.Bytes())
+		require.NoError(b, second.Release())
+	})
+}
+
 func TestAllocRefusesImpossibleSizes(t *testing.T) {
 	p := newParty(t, nil, conn.Config{Mode: conn.TCPOnly})
 	for _, n := range []int{-1, math.MaxInt, math.MaxInt / 2, math.MaxInt/2 + 1} {

@@ -125,12 +125,12 @@ func (c *plainConn) WriteTo(w io.Writer) (total int64, err error) {
 	defer c.copied()
 	for first := make([]byte, 512); c.peeked.Load(); {
 		n, err := c.Read(first)
-		if err == nil {
+		if errors.Is(err, io.EOF) {
+			return total, nil
+		} else if err == nil {
 			n, err = w.Write(first[:n])
 		}
-		if total += int64(n); errors.Is(err, io.EOF) {
-			return total, nil
-		} else if err != nil {
+		if total += int64(n); err != nil {
 			return total, err
 		}
 	}

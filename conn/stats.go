@@ -108,8 +108,8 @@ func (t *Transport) Stats() Stats {
 	return stats
 }
 
-// A ConnState describes one open connection.
-type ConnState struct {
+// A ConnSnapshot describes one open connection.
+type ConnSnapshot struct {
 	LocalAddr  net.Addr
 	RemoteAddr net.Addr
 	Info       Info
@@ -118,11 +118,11 @@ type ConnState struct {
 
 // Conns lists the Transport's open connections, in no order. A handler that never
 // sees its net.Conn, as in gRPC, can find it here by the peer's address.
-func (t *Transport) Conns() []ConnState {
-	var states []ConnState
+func (t *Transport) Conns() []ConnSnapshot {
+	var states []ConnSnapshot
 	for _, c := range t.members() {
 		if !c.isClosed() {
-			states = append(states, ConnState{c.LocalAddr(), c.RemoteAddr(), c.info(), c.stats()})
+			states = append(states, ConnSnapshot{c.LocalAddr(), c.RemoteAddr(), c.info(), c.stats()})
 		}
 	}
 	return states

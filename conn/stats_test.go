@@ -183,9 +183,9 @@ func TestConnsListsTheOpenOnes(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, ask(slow, "pong", "ping"))
 
-	var want []conn.ConnState
+	var want []conn.ConnSnapshot
 	for _, c := range []net.Conn{fast, slow} {
-		want = append(want, conn.ConnState{LocalAddr: c.LocalAddr(), RemoteAddr: c.RemoteAddr(), Info: infoOf(t, c), Stats: statsOf(t, c)})
+		want = append(want, conn.ConnSnapshot{LocalAddr: c.LocalAddr(), RemoteAddr: c.RemoteAddr(), Info: infoOf(t, c), Stats: statsOf(t, c)})
 	}
 	assert.ElementsMatch(t, want, r.server.Conns())
 	assert.Equal(t, "mlx5_0", want[0].Info.Device)

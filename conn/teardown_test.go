@@ -6,7 +6,11 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"sync/atomic"
+	"syscall"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -127,4 +131,54 @@ func TestTransportCloseEndsEverything(t *testing.T) {
 	n, err := io.Copy(testbed.NewStream(1), a)
 	require.NoError(t, err)
 	assert.EqualValues(t, 100*KiB, n)
+}
+
+// A lateSocket's writer gets the processor a little late.
+type lateSocket struct {
+	net.Conn
+	late *atomic.Bool
+}
+
+func (s lateSocket) Write(p []byte) (int, error) {
+	if s.late.Load() {
+		time.Sleep(100 * time.Microsecond)
+	}
+	return s.Conn.Write(p)
+}
+
+func TestReceiverMayExitRightAfterClose(t *testing.T) {
+	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+		own, _ := b.sockets.Dial(0)
+		var late atomic.Bool
+		receiver, err := b.client.DialOver(b.Context(), lateSocket{own, &late})
+		require.NoError(b, err)
+		sender, err := b.listener.Accept()
+		require.NoError(b, err)
+		requireRDMA(b, receiver, sender)
+		late.Store(true)
+
+		require.NoError(b, testbed.Send(sender, 1, 10, 10))
+		closed := start(sender.Close)
+		got, err := io.ReadAll(receiver)
+		require.NoError(b, err)
+		require.Len(b, got, 10)
+		require.NoError(b, receiver.Close())
+		own.Close() // The process exits.
+		assert.NoError(b, closed())
+	})
+}
+
+// As on TCP, the client must not take it that the server has read its upload.
+func TestUnacceptedConnectionIsReset(t *testing.T) {
+	inBubble(t, simdev.MLX5(), strict, func(b *bubble) {
+		socket, _ := b.sockets.Dial(0)
+		c, err := b.client.DialOver(b.Context(), socket)
+		require.NoError(b, err)
+		require.NoError(b, testbed.Send(c, 1, 1000, 1000))
+		require.NoError(b, closeWrite(c))
+		synctest.Wait()
+		require.NoError(b, b.listener.Close())
+		_, err = io.ReadAll(c)
+		assert.ErrorIs(b, err, syscall.ECONNRESET)
+	})
 }

@@ -135,11 +135,17 @@ func (t *Transport) admit(c connection) (net.Conn, error) {
 	}
 	t.mu.Unlock()
 	if closed {
-		c.abort()
-		_ = c.Close() // Nothing has been written.
+		discard(c)
 		return nil, net.ErrClosed
 	}
 	return c, nil
+}
+
+// discard resets a connection that the application has never had. A clean end
+// would tell the peer that its bytes were read.
+func discard(c connection) {
+	c.abort()
+	_ = c.Close() // Nothing has been written.
 }
 
 // forget keeps the counters of a connection that is over.

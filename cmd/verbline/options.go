@@ -46,7 +46,11 @@ func (o *options) define() {
 	f.add("-i, --iterations N", "timed iterations for each size", number(&p.Iterations, 1, math.MaxInt32))
 	f.add("-x, --warmup N", "untimed iterations before them", number(&p.Warmup, 0, math.MaxInt32))
 	f.add("--time DURATION|off", "iterate less, so that a size takes about this long (1s; off with -i)", durationOrOff(&p.TimeLimit))
-	f.add("-W, --window-size N", fmt.Sprintf("messages sent before waiting for the peer (%d)", usual.Window), number(&p.Window, 1, math.MaxInt32))
+	window := "only for bw, bibw and rate"
+	if b.Bandwidth {
+		window = fmt.Sprintf("messages sent before waiting for the peer (%d)", usual.Window)
+	}
+	f.add("-W, --window-size N", window, number(&p.Window, 1, math.MaxInt32))
 	if usual.Connections > 1 {
 		f.add("--connections N", fmt.Sprintf("connections between the two ends (%d)", usual.Connections), number(&p.Connections, 1, math.MaxInt32))
 	}

@@ -26,7 +26,6 @@ func listen(t *conn.Transport, address string) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	clear(table.Bytes()) // It may have been used before, and clients will see all of it.
 	l, err := t.ListenMessages("tcp", address)
 	if err != nil {
 		return nil, errors.Join(err, table.Release())

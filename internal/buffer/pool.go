@@ -50,14 +50,21 @@ func (p *Pool) Adopt(bytes []byte, readOnly bool) Part {
 	return first(&block{pool: p, bytes: bytes, memory: p.host.Adopt(bytes, readOnly), adopted: true, readOnly: readOnly}, len(bytes))
 }
 
-// Get returns n bytes that start on a page. No peer has a key to them.
-func (p *Pool) Get(n int) (Part, error) { return p.get(n, nil) }
+// Get returns n zeroed bytes that start on a page. No peer has a key to them.
+func (p *Pool) Get(n int) (Part, error) {
+	part, used, err := p.get(n, nil)
+	if used {
+		clear(part.Bytes) // It may hold one peer's message, and be exposed to another.
+	}
+	return part, err
+}
 
 // ForMessage returns n bytes for a message from the peer that holds keys, which
 // may be nil. That peer may have a key to them from an earlier message.
 func (p *Pool) ForMessage(n int, keys *Keys) (Part, error) {
 	if n > maxSmall {
-		return p.get(n, keys)
+		part, _, err := p.get(n, keys)
+		return part, err
 	}
 	class := bits.Len(uint(max(n, minSmall) - 1))
 	b, _ := small[class].Get().(*block)
@@ -74,17 +81,17 @@ func rounded(n int) int {
 	return (max(n, 1) + step - 1) / step * step
 }
 
-func (p *Pool) get(n int, keys *Keys) (Part, error) {
+func (p *Pool) get(n int, keys *Keys) (_ Part, used bool, _ error) {
 	size := rounded(n)
 	if b := p.take(size, keys); b != nil {
 		b.revokeIdle(b.bytes, keys)
-		return first(b, n), nil
+		return first(b, n), true, nil
 	}
 	memory, err := p.host.Map(size)
 	if err != nil {
-		return Part{}, err
+		return Part{}, false, err
 	}
-	return first(&block{pool: p, bytes: memory.Bytes(), memory: memory}, n), nil
+	return first(&block{pool: p, bytes: memory.Bytes(), memory: memory}, n), false, nil
 }
 
 // take returns an idle block that has a grant to keys, or else one with none. It

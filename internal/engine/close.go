@@ -53,8 +53,8 @@ func (e *Engine) CloseWrite() error {
 }
 
 func (e *Engine) sendFin() {
-	e.shut, e.finDue = true, true
-	if !e.over {
+	if e.shut = true; !e.over {
+		e.finDue = true
 		e.kickSocket()
 	}
 	e.wake()
@@ -94,6 +94,10 @@ func (e *Engine) Close() error {
 		}
 	}
 	e.arm(&e.closeBy, time.Time{})
+	// The program may exit next, and the peer's Close is waiting for the last records.
+	for e.over && e.peerClosed && e.flushing {
+		e.await()
+	}
 	if e.leave(); e.m != nil {
 		e.dropWindows() // Only now, when a late WRITE can cost no message its link.
 	}

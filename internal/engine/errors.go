@@ -39,7 +39,7 @@ func (e *LinkError) Unwrap() error { return e.Cause }
 
 // violation is the error of a connection whose peer sent what err describes.
 func violation(err error) error {
-	return fmt.Errorf("%w: the peer sent %w", syscall.EPROTO, err)
+	return fmt.Errorf("%w: the peer sent %v", syscall.EPROTO, err) //nolint:errorlint // An io.EOF inside would pass for a clean end.
 }
 
 // secondHand reports whether err only shows that the link ended, and not why.

@@ -68,6 +68,7 @@ func (e *Engine) writeSocket() {
 	}
 	e.flushing = false
 	if e.over {
+		e.wake()
 		e.closeSocket()
 	}
 	e.workerDone()

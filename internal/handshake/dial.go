@@ -58,13 +58,17 @@ func (s *Side) Dial(ctx context.Context, lines Lines, call Call) (Outcome, error
 		return Outcome{Refusal: cmp.Or(s.Unable(), peerRefusal(offer.Refusal)), Peer: offer.Terms}, nil
 	}
 
-	d := dial{Side: s, Call: call, attempt: begin(ctx, lines, call.Timeout), offer: offer, options: s.Options}
+	d := dial{Side: s, Call: call, attempt: begin(ctx, lines, call.Timeout), offer: offer, options: s.Options, tried: map[netip.Addr]*Refusal{}}
 	d.options.TrafficClass = cmp.Or(d.options.TrafficClass, offer.TrafficClass)
 	outcome, err := d.conclude(d.run(), offer.Terms)
-	if err == nil && d.via.IsValid() && (outcome.Refusal == nil || outcome.Refusal.Code == Path) {
-		d.remember(d.via, outcome.Refusal)
+	if err != nil {
+		return outcome, err // A server that has stopped says nothing about the paths to its host.
 	}
-	return outcome, err
+	if d.via.IsValid() && (outcome.Refusal == nil || outcome.Refusal.Code == Path) {
+		d.tried[d.via] = outcome.Refusal
+	}
+	d.remember()
+	return outcome, nil
 }
 
 type dial struct {
@@ -73,16 +77,19 @@ type dial struct {
 	*attempt
 	offer   *wire.Offer
 	options rdma.Options
-	via     netip.Addr // the last address that was given time to answer
+	via     netip.Addr              // the last address that was given time to answer
+	tried   map[netip.Addr]*Refusal // nil for a path that works
 }
 
 // A path is an address as one host offered it, so that no host can spoil another's.
 type path struct{ host, offered netip.Addr }
 
-// remember notes a path's failure, unless the dial was too hurried to judge it.
-func (d *dial) remember(addr netip.Addr, refusal *Refusal) {
-	if refusal == nil || d.Timeout >= fairTimeout {
-		d.deadPaths.Put(path{d.Remote.Addr(), addr}, refusal)
+// remember notes the paths that failed, unless the dial was too hurried to judge them.
+func (d *dial) remember() {
+	for addr, refusal := range d.tried {
+		if refusal == nil || d.Timeout >= fairTimeout {
+			d.deadPaths.Put(path{d.Remote.Addr(), addr}, refusal)
+		}
 	}
 }
 
@@ -176,7 +183,7 @@ func (d *dial) try(endpoint wire.Endpoint, last bool) error {
 		err = d.connectTo(ctx, endpoint)
 	}
 	if errors.Is(err, rdma.ErrNoRoute) || errors.Is(err, rdma.ErrUnreachable) {
-		d.remember(addr, Classify(err))
+		d.tried[addr] = Classify(err)
 	}
 	return err
 }
