@@ -52,7 +52,7 @@ func newBareEnd(b *testing.B, host *simdev.Host) *bareEnd {
 
 	e := &bareEnd{path: verbs.Path{Port: 1, Global: true, DGID: gid.GID, SGIDIndex: 1, HopLimit: 1}}
 	e.recv = []verbs.Recv{{Addr: addressOf(slot), Len: uint32(len(slot)), LKey: region.LKey()}}
-	e.cq, err = dev.NewCQ(48, 0)
+	e.cq, err = dev.NewCQ(63, 0)
 	require.NoError(b, err)
 	e.qp, err = dev.NewQP(e.cq, verbs.QPCaps{SendDepth: 32, RecvDepth: 16, Inline: 128}, 0)
 	require.NoError(b, err)
@@ -79,9 +79,10 @@ func bareMessages(b *testing.B) {
 	require.NoError(b, to.qp.Post(to.recv, nil, nil))
 
 	frame, send, polled := make([]byte, 80), make([]verbs.Send, 1), make([]verbs.Completion, 16)
+	signalEvery := uint64(from.qp.Caps().SendDepth - 4) // as the engine does
 	for b.Loop() {
 		send[0] = verbs.Send{ID: 1, Op: verbs.OpSend, Flags: verbs.Inline, Len: uint32(len(frame))}
-		if from.sends++; from.sends%16 == 0 {
+		if from.sends++; from.sends%signalEvery == 0 {
 			send[0].Flags |= verbs.Signalled
 		}
 		if err := from.qp.Post(from.recv, send, frame); err != nil {

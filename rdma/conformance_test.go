@@ -80,18 +80,24 @@ func everyEndpointConnects(r *rig) {
 func queuesFill(r *rig) {
 	client, server := r.connect()
 	caps, target := client.Caps(), server.expose(client, ChunkSize)
-	require.Equal(r, Caps{SendDepth: sendDepth, RecvDepth: recvDepth, Inline: caps.Inline}, caps)
+	require.Equal(r, recvDepth, caps.RecvDepth)
+	require.GreaterOrEqual(r, caps.SendDepth, sendDepth)
 	for range caps.RecvDepth {
+		client.receive(Floor)
 		server.receive(Floor)
 	}
-	for range caps.RecvDepth {
+	for range caps.SendDepth - caps.RecvDepth {
 		client.post(Send{Op: OpWrite, RemoteAddr: target.Addr(), RKey: target.Key()}, Floor, pattern(10))
-		client.post(Send{Op: OpSend}, Floor, pattern(10))
 	}
 	for range caps.RecvDepth {
-		client.succeed()
-		client.succeed()
+		client.post(Send{Op: OpSend}, Floor, pattern(10))
 		server.succeed()
+		server.post(Send{Op: OpSend}, Floor, pattern(10))
+		server.succeed()
+	}
+	// The client's completion queue now holds one for every request of both its queues.
+	for range caps.SendDepth + caps.RecvDepth {
+		client.succeed()
 	}
 }
 

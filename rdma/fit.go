@@ -3,6 +3,7 @@ package rdma
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"sync"
 	"syscall"
 	"time"
@@ -94,8 +95,10 @@ func (d *device) makeQueues(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps
 }
 
 func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, error) {
-	// After an error every request completes, signalled or not.
+	// After an error every request completes, signalled or not. Devices round a ring
+	// up to a power of two and keep one entry back, so the rest of that is free.
 	entries := want.SendDepth + want.RecvDepth
+	entries = max(entries, min(1<<bits.Len(uint(entries-1))-1, d.attr.MaxCQE))
 	cq, err := d.raw.NewCQ(entries, tag)
 	if err != nil {
 		return queues{}, verbs.QPCaps{}, d.queueError(fmt.Sprintf("create a completion queue of %d entries", entries), err)
@@ -112,7 +115,8 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 			continue
 		}
 		got := qp.Caps()
-		got.SendDepth, got.RecvDepth = min(got.SendDepth, ask.SendDepth), min(got.RecvDepth, ask.RecvDepth)
+		// A send queue that was rounded up needs fewer signalled requests, and so fewer wake-ups.
+		got.SendDepth, got.RecvDepth = min(got.SendDepth, entries-ask.RecvDepth), min(got.RecvDepth, ask.RecvDepth)
 		got.Inline = min(got.Inline, inlineSizes[0])
 		if min(got.SendDepth, got.RecvDepth) >= minDepth {
 			return queues{cq: cq, qp: qp, caps: got}, ask, nil

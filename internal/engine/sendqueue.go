@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	maxRequests = 32 // in the send queue, if it is that deep
+	maxRequests = 64 // in the send queue, if it is that deep
 	maxBatch    = 8  // requests in one call to the device
 	maxInline   = 128
 

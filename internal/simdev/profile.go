@@ -37,7 +37,7 @@ type Profile struct {
 	Inline       int
 	ClampsInline bool // a request above Inline is lowered, not refused
 	FixedInline  bool // Inline is written back whatever was asked
-	RoundsCaps   bool // depths become powers of two, and inline fills its last block
+	RoundsCaps   bool // rings become powers of two, and inline fills its last block
 	SharedBudget bool // inline data takes room from the send queue's depth
 
 	// Bytes of locked memory for each ring entry. Zero leaves a ring uncharged.

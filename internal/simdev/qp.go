@@ -81,7 +81,8 @@ func (p *Profile) grant(caps verbs.QPCaps) (verbs.QPCaps, bool) {
 		return caps, false
 	}
 	if p.RoundsCaps {
-		caps.SendDepth = min(powerOfTwo(caps.SendDepth), depth)
+		size := blocks(caps.Inline)
+		caps.SendDepth = min(powerOfTwo(caps.SendDepth*size)/size, depth)
 		caps.RecvDepth = min(powerOfTwo(caps.RecvDepth), depth)
 		caps.Inline = blocks(caps.Inline)*blockBytes - headerBytes
 	}
