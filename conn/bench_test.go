@@ -126,7 +126,10 @@ func BenchmarkDeviceMessageIsWaiting(b *testing.B) {
 			for b.Loop() {
 				_, err := from.Write(buffer)
 				require.NoError(b, err)
-				time.Sleep(100 * time.Microsecond) // Time to arrive, and too short for a sweep.
+				// A Sleep would last a millisecond, and an attendant would take the message.
+				for sent := time.Now(); time.Since(sent) < 100*time.Microsecond; {
+					runtime.Gosched()
+				}
 				_, err = io.ReadFull(to, buffer)
 				require.NoError(b, err)
 				from, to = to, from

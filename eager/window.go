@@ -65,7 +65,7 @@ func (w *Window) Send(n int) { w.sent += uint64(n) }
 // the rules.
 func (w *Window) Receive(n int) error {
 	if room := w.toldLimit - w.received; uint64(n) > room {
-		return fmt.Errorf("%d bytes with room for %d in the window", n, room)
+		return &breach{"%d bytes with room for %d in the window", uint64(n), room}
 	}
 	w.received += uint64(n)
 	return nil
@@ -114,7 +114,7 @@ func (w *Window) Report() Report {
 // An error means that the peer broke the rules.
 func (w *Window) Reported(r Report) error {
 	if r.Ack > w.sent {
-		return fmt.Errorf("an acknowledgement of %d bytes when %d were sent", r.Ack, w.sent)
+		return &breach{"an acknowledgement of %d bytes when %d were sent", r.Ack, w.sent}
 	}
 	w.acked = max(w.acked, r.Ack)
 	w.limit = max(w.limit, r.Limit)
@@ -133,3 +133,12 @@ func (w *Window) Rewind(offset uint64) error {
 	w.acked, w.sent, w.asked = offset, offset, 0
 	return nil
 }
+
+// A breach is a count beyond its bound. Unlike fmt.Errorf, it leaves the checks that
+// every frame passes cheap enough to inline.
+type breach struct {
+	format       string
+	count, bound uint64
+}
+
+func (b *breach) Error() string { return fmt.Sprintf(b.format, b.count, b.bound) }

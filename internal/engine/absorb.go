@@ -57,7 +57,8 @@ func (e *Engine) unload(l *Link, sl *slot, rest []byte, forReader bool) bool {
 // arrived takes in the frame in sl, and returns the payload that no Read took.
 func (e *Engine) arrived(l *Link, sl *slot, size int) (rest []byte) {
 	var h wire.Header
-	if _, err := h.Parse(sl.mem[:size]); err != nil {
+	payload, err := h.Parse(sl.mem[:size])
+	if err != nil {
 		return e.refuse(err)
 	}
 	stamp := eager.Stamp{Credits: h.Credits, Grants: h.Flags.Has(wire.Grants), Size: h.SlotSize}
@@ -67,9 +68,8 @@ func (e *Engine) arrived(l *Link, sl *slot, size int) (rest []byte) {
 	if h.Offset != uint32(e.win.Received()) {
 		return e.refuse(fmt.Errorf("a frame for offset %d when %d bytes had arrived", h.Offset, e.win.Received()))
 	}
-	payload, n := sl.mem[wire.HeaderSize:size], size-wire.HeaderSize
+	n := len(payload)
 	if h.Op != wire.OpData {
-		var err error
 		if payload, n, err = e.control(l, h.Op, payload); err != nil {
 			return e.refuse(err)
 		}

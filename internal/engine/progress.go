@@ -64,10 +64,12 @@ func (e *Engine) push() {
 // drive takes one turn as the poller.
 func (e *Engine) drive(mode pollMode) {
 	l := e.link
-	if e.probed && !l.backlog() {
+	switch {
+	case l.backlog():
+	case e.probed:
 		e.poll(l, glance)
 		e.answerProbe()
-	} else if !l.backlog() {
+	default:
 		e.poll(l, mode)
 	}
 	e.absorb(l)

@@ -36,6 +36,7 @@ type sendQueue struct {
 
 	requests        [maxRequests]request
 	posted, retired uint64
+	tracked         uint64 // the last that may hold something
 	newest          uint64 // to have completed, on a connection with one-sided requests
 
 	floorTaken, floorBack uint8 // frames, ever
@@ -82,6 +83,7 @@ func (q *sendQueue) batchFull() bool { return len(q.batch)+2 > maxBatch }
 func (q *sendQueue) track(r request) uint64 {
 	q.requests[q.posted%maxRequests] = r
 	q.posted++
+	q.tracked = q.posted
 	q.unsignalled++
 	return q.posted
 }
@@ -171,8 +173,9 @@ func (q *sendQueue) takeBatch() (sends []rdma.Send, inline []byte) {
 
 // retire frees what the requests up to the given number held.
 func (q *sendQueue) retire(through uint64) {
-	for ; q.retired < through; q.retired++ {
-		switch r := &q.requests[q.retired%maxRequests]; {
+	next := q.retired
+	for q.retired = max(next, through); next < min(through, q.tracked); next++ {
+		switch r := &q.requests[next%maxRequests]; {
 		case r.floor:
 			r.floor = false
 			q.floorBack++
