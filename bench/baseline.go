@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -19,6 +20,7 @@ type bare struct {
 	target   *rdma.Target
 	remote   verbsOffer
 	spin     time.Duration
+	poller   spin.Poller
 	caps     rdma.Caps
 	recv     [1]rdma.Recv
 	batch    []rdma.Send
@@ -145,9 +147,10 @@ func (b *bare) post(recvs []rdma.Recv) error {
 func (b *bare) poll() (err error) {
 	n := 0
 	if b.spin > 0 {
-		for began := time.Now(); n == 0 && err == nil && time.Since(began) < b.spin && b.link.rank.ctx.Err() == nil; {
+		b.poller.Until(time.Now(), b.spin, func() bool {
 			n, err = b.qp.Poll(b.done[:])
-		}
+			return n > 0 || err != nil || b.link.rank.ctx.Err() != nil
+		})
 	}
 	if n == 0 && err == nil {
 		n, err = b.qp.Wait(b.done[:])
