@@ -69,6 +69,11 @@ func TestChatteringPeerCannotKeepALoan(t *testing.T) {
 
 // Another process on the server's host stops between its offer and its accept.
 func TestFrozenServerSpoilsNoNeighboursPath(t *testing.T) {
+	t.Run("for good", func(t *testing.T) { frozenNeighbour(t, false) })
+	t.Run("until the dialler has given up", func(t *testing.T) { frozenNeighbour(t, true) })
+}
+
+func frozenNeighbour(t *testing.T, thaws bool) {
 	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
 		b.connect(b.client)
 		host := rdma.NewHost(b.server.sim)
@@ -81,9 +86,14 @@ func TestFrozenServerSpoilsNoNeighboursPath(t *testing.T) {
 			offer.Endpoints = append(offer.Endpoints, wire.Endpoint(e))
 		}
 		own, theirs := testbed.Sockets(0)
-		require.NoError(b, (&handshake.Socket{Conn: theirs}).Send(&wire.Line{Offer: offer}))
+		lines := &handshake.Socket{Conn: theirs}
+		require.NoError(b, lines.Send(&wire.Line{Offer: offer}))
+		if thaws {
+			no := &wire.Line{Verdict: &wire.Verdict{Refusal: handshake.Explain(rdma.ErrUnreachable)}}
+			time.AfterFunc(handshake.DialTimeout+2*time.Second, func() { _ = lines.Send(no) })
+		}
 		_, err = b.client.DialOver(b.Context(), own)
-		require.Error(b, err)
+		require.Equal(b, thaws, err == nil, err)
 		for len(requests) > 0 {
 			(<-requests).Reject()
 		}

@@ -39,7 +39,7 @@ type connection interface {
 	isClosed() bool
 	writeBuffers(net.Buffers) (int64, error)
 
-	// abort lets go of a closed connection that is still delivering.
+	// abort makes a connection end in a reset, unless it has ended already.
 	abort()
 }
 

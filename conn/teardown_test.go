@@ -182,3 +182,34 @@ func TestUnacceptedConnectionIsReset(t *testing.T) {
 		assert.ErrorIs(b, err, syscall.ECONNRESET)
 	})
 }
+
+func TestUnacceptedPlainConnectionIsReset(t *testing.T) {
+	p := newParty(t, nil, conn.Config{Mode: conn.TCPOnly})
+	l := p.listen(t)
+	c, err := net.Dial("tcp", l.Addr().String())
+	require.NoError(t, err)
+	defer c.Close()
+	testbed.Eventually(t, "the listener has taken its silence for plain TCP", func() bool { return len(p.Conns()) == 1 })
+	require.NoError(t, l.Close())
+	_, err = io.ReadAll(c)
+	assert.ErrorIs(t, err, syscall.ECONNRESET)
+}
+
+// The peer's FIN is on its way when the peer freezes, with this side's socket full.
+func TestPeersFinDoesNotProlongAStalledClose(t *testing.T) {
+	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+		b.tcpLatency = 200 * time.Millisecond
+		client, server := b.connect(b.client)
+		b.client.sim.Remove(b.client.device)
+		b.await(false, 5*time.Second, client, server)
+		time.Sleep(time.Second)
+		start(server.Close)
+		time.Sleep(time.Millisecond)
+		b.server.pause(true)
+		_, err := client.Write(make([]byte, 200*KiB))
+		require.NoError(b, err)
+		began := time.Now()
+		require.NoError(b, client.Close())
+		assert.LessOrEqual(b, time.Since(began), time.Second)
+	})
+}

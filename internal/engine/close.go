@@ -93,11 +93,11 @@ func (e *Engine) Close() error {
 			}
 		}
 	}
-	e.arm(&e.closeBy, time.Time{})
 	// The program may exit next, and the peer's Close is waiting for the last records.
-	for e.over && e.peerClosed && e.flushing {
+	for e.over && e.peerClosed && e.flushing && !e.closeBy.passed {
 		e.await()
 	}
+	e.arm(&e.closeBy, time.Time{})
 	if e.leave(); e.m != nil {
 		e.dropWindows() // Only now, when a late WRITE can cost no message its link.
 	}

@@ -60,9 +60,11 @@ func (s *Side) Dial(ctx context.Context, lines Lines, call Call) (Outcome, error
 
 	d := dial{Side: s, Call: call, attempt: begin(ctx, lines, call.Timeout), offer: offer, options: s.Options, tried: map[netip.Addr]*Refusal{}}
 	d.options.TrafficClass = cmp.Or(d.options.TrafficClass, offer.TrafficClass)
-	outcome, err := d.conclude(d.run(), offer.Terms)
-	if err != nil {
-		return outcome, err // A server that has stopped says nothing about the paths to its host.
+	failure := d.run()
+	decided := time.Now()
+	outcome, err := d.conclude(failure, offer.Terms)
+	if err != nil || time.Since(decided) > fairTimeout {
+		return outcome, err // A server that was stopped says nothing about the paths to its host.
 	}
 	if d.via.IsValid() && (outcome.Refusal == nil || outcome.Refusal.Code == Path) {
 		d.tried[d.via] = outcome.Refusal

@@ -25,8 +25,8 @@ type Poller struct {
 func (p *Poller) Until(began time.Time, limit time.Duration, done func() bool) {
 	for spun := time.Duration(0); spun < limit; {
 		if p.busy >= restEvery {
-			p.busy = 0
 			runtime.Gosched()
+			p.busy, spun = 0, time.Since(began) // Or one long rest would earn the next.
 		} else if spun >= Short {
 			// The reply may be late because its sender, or a software device's worker,
 			// wants this processor, and would otherwise wait for the scheduler's tick.

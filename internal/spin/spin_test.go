@@ -32,3 +32,12 @@ func TestPollingEndsAtItsLimitAndRestsOnTheWay(t *testing.T) {
 		assert.InDelta(t, restEvery, longest, float64(8*poll))
 	})
 }
+
+// Where processors are short a rest is long, which an early start stands for here.
+func TestTimeAtRestDoesNotCountAsPolling(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := Poller{busy: restEvery}
+		p.Until(time.Now().Add(-2*restEvery), Short, func() bool { return false })
+		assert.Zero(t, p.busy)
+	})
+}
