@@ -67,12 +67,11 @@ func reduce(r *rank) step {
 		}
 		partial := own[:size]
 		for _, child := range r.children {
-			in := child.in.first(size)
 			if err := child.readIn(size); err != nil {
 				return err
 			}
 			for i := 0; i < size; i += 4 {
-				binary.LittleEndian.PutUint32(sum[i:], binary.LittleEndian.Uint32(partial[i:])+binary.LittleEndian.Uint32(in.bytes[i:]))
+				binary.LittleEndian.PutUint32(sum[i:], binary.LittleEndian.Uint32(partial[i:])+binary.LittleEndian.Uint32(child.in.bytes[i:]))
 			}
 			partial = sum[:size]
 		}

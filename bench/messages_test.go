@@ -9,19 +9,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 // preparedPair returns the two ranks of a plan, ready for their steps.
 func preparedPair(t *testing.T, plan Plan) (target, origin *rank) {
 	plan, err := plan.WithDefaults()
 	require.NoError(t, err)
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer l.Close()
-	dialled, err := net.Dial("tcp", l.Addr().String())
-	require.NoError(t, err)
-	accepted, err := l.Accept()
-	require.NoError(t, err)
+	dialled, accepted := testbed.TCPPair(t)
 
 	var ranks [2]*rank
 	prepared := make(chan error, 2)

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 // BenchmarkFallback compares a stream on TCP with a net.TCPConn. The two take short
@@ -56,13 +57,7 @@ func BenchmarkFallback(b *testing.B) {
 
 // socketPair has the deadlines that a rig's connections have, since they cost time.
 func socketPair(b *testing.B) (client, server net.Conn) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(b, err)
-	defer l.Close()
-	client, err = net.Dial("tcp", l.Addr().String())
-	require.NoError(b, err)
-	server, err = l.Accept()
-	require.NoError(b, err)
+	client, server = testbed.TCPPair(b)
 	for _, c := range []net.Conn{client, server} {
 		require.NoError(b, c.SetDeadline(time.Now().Add(time.Hour)))
 		b.Cleanup(func() { c.Close() })

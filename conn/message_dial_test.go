@@ -119,22 +119,11 @@ func (c tapped) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
-func (r *messageRig) loopback() (client, server net.Conn) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(r, err)
-	defer l.Close()
-	client, err = net.Dial("tcp", l.Addr().String())
-	require.NoError(r, err)
-	server, err = l.Accept()
-	require.NoError(r, err)
-	return client, server
-}
-
 func messagesOverTLS(r *messageRig) {
 	clientTLS, serverTLS := selfSigned(r)
 	for _, secure := range []bool{false, true} {
 		var seen lockedBuffer
-		own, accepted := r.loopback()
+		own, accepted := testbed.TCPPair(r)
 		if own, accepted = (tapped{own, &seen}), (tapped{accepted, &seen}); secure {
 			own, accepted = tls.Client(own, clientTLS), tls.Server(accepted, serverTLS)
 		}
@@ -151,7 +140,7 @@ func messagesOverTLS(r *messageRig) {
 	}
 
 	stranger, _ := selfSigned(r)
-	own, accepted := r.loopback()
+	own, accepted := testbed.TCPPair(r)
 	_, _, err := r.pairOver(tls.Client(own, stranger), tls.Server(accepted, serverTLS))
 	require.ErrorAs(r, err, new(*tls.CertificateVerificationError))
 }

@@ -63,11 +63,13 @@ func TestReportIsDueAtAQuarterOfTheWindow(t *testing.T) {
 func TestAckUpToMakesOneReportDue(t *testing.T) {
 	a, b := NewWindow(100, 100), NewWindow(100, 100)
 	transfer(t, &a, &b, 3)
+	require.Less(t, b.toldAck, b.received)
 	require.False(t, b.ReportDue())
 	b.AckUpTo(3)
 	require.True(t, b.ReportDue())
 	transfer(t, &b, &a, 0)
 	b.AckUpTo(3)
+	assert.Equal(t, b.received, b.toldAck)
 	assert.False(t, b.ReportDue())
 	assert.EqualValues(t, 3, a.Acked())
 }

@@ -82,6 +82,7 @@ func queuesFill(r *rig) {
 	caps, target := client.Caps(), server.expose(client, ChunkSize)
 	require.Equal(r, recvDepth, caps.RecvDepth)
 	require.GreaterOrEqual(r, caps.SendDepth, sendDepth)
+	require.LessOrEqual(r, caps.SendDepth, 47, "what a completion queue of 63 has room for")
 	for range caps.RecvDepth {
 		client.receive(Floor)
 		server.receive(Floor)

@@ -127,6 +127,7 @@ func TestGuestBudgetKeepsWithinTheKernelsLimit(t *testing.T) {
 
 // Each host dials the other. Left to rdma_cm, the larger MTU would win one way.
 func TestTwoHostsWithUnequalMTUs(t *testing.T) {
+	testbed.Guest(t)
 	host := testbed.Host(t)
 	testbed.Meet(t, "started") // The rig's clock must not run while the other is busy.
 	r := newDeviceRig(t, "rxe0")

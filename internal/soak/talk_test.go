@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 // A meddler changes the first bytes that its end reads.
@@ -28,13 +30,7 @@ func (m *meddler) Read(p []byte) (int, error) {
 // talkOverTCP returns the listener's count and error, and the dialler's error.
 func talkOverTCP(t *testing.T, seed uint64, meddle func([]byte) (int, error)) (read int64, err, diallerErr error) {
 	limits := Limits{Bytes: 64 << 10, Pause: 100 * time.Microsecond, Stall: time.Minute}
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer l.Close()
-	dialled, err := net.Dial("tcp", l.Addr().String())
-	require.NoError(t, err)
-	accepted, err := l.Accept()
-	require.NoError(t, err)
+	dialled, accepted := testbed.TCPPair(t)
 
 	done := make(chan error, 1)
 	go func() {

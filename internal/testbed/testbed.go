@@ -3,6 +3,7 @@
 package testbed
 
 import (
+	"net"
 	"os"
 	"os/exec"
 	"strings"
@@ -55,6 +56,19 @@ func Shell(tb testing.TB, script string) string {
 	out, err := exec.Command("sh", "-ec", script).CombinedOutput()
 	require.NoError(tb, err, "%s: %s", script, out)
 	return string(out)
+}
+
+// TCPPair returns both ends of a kernel connection on loopback, for the caller to close.
+func TCPPair(tb testing.TB) (dialled, accepted net.Conn) {
+	tb.Helper()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(tb, err)
+	defer l.Close()
+	dialled, err = net.Dial("tcp", l.Addr().String())
+	require.NoError(tb, err)
+	accepted, err = l.Accept()
+	require.NoError(tb, err)
+	return dialled, accepted
 }
 
 // Eventually waits for a condition that no event announces.
