@@ -17,19 +17,22 @@ import (
 // it over. After either it is stale, and so is any copy of it. The memory lasts
 // while any Buffer, or any connection, refers to it.
 type Buffer struct {
-	part   buffer.Part
-	t      *Transport
-	ticket *atomic.Uint64 // moves on when the Buffer goes stale, and then serves another
-	serial uint64
+	part buffer.Part
+	t    *Transport
+
+	// The Buffer and its copies are live while counter still holds generation.
+	// Going stale advances the counter, which another Buffer may then reuse.
+	counter    *atomic.Uint64
+	generation uint64
 }
 
-var tickets = sync.Pool{New: func() any { return new(atomic.Uint64) }}
+var generationCounters = sync.Pool{New: func() any { return new(atomic.Uint64) }}
 
-// issue makes a reference to part the application's.
-func (t *Transport) issue(part buffer.Part) Buffer {
+// newBuffer hands the caller's reference to part over to the application.
+func (t *Transport) newBuffer(part buffer.Part) Buffer {
 	t.buffers.Add(1)
-	ticket := tickets.Get().(*atomic.Uint64)
-	return Buffer{part: part, t: t, ticket: ticket, serial: ticket.Load()}
+	counter := generationCounters.Get().(*atomic.Uint64)
+	return Buffer{part: part, t: t, counter: counter, generation: counter.Load()}
 }
 
 // Alloc returns a Buffer of n zeroed bytes, outside Go's heap and starting on a
@@ -42,18 +45,21 @@ func (t *Transport) Alloc(n int) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, err
 	}
-	return t.issue(part), nil
+	return t.newBuffer(part), nil
 }
 
 // Register returns a Buffer over the caller's own mapped memory. Before unmapping
-// it, call [Buffer.Wait] and then [Buffer.Release]. Go's own memory is accepted,
-// but never pinned.
-func (t *Transport) Register(mem []byte) Buffer { return t.issue(t.pool.Adopt(mem, false)) }
+// it, call [Buffer.Wait] and then [Buffer.Release].
+//
+// Go's own memory is accepted, and is copied instead of pinned. Only cgo's pointer
+// check can recognise it, so under GODEBUG=cgocheck=0 it is pinned like any other.
+// That is unsafe: with that setting, pass only memory that you have mapped.
+func (t *Transport) Register(mem []byte) Buffer { return t.newBuffer(t.pool.Adopt(mem, false)) }
 
 // RegisterReadOnly is [Transport.Register] for memory that must not be written.
-func (t *Transport) RegisterReadOnly(mem []byte) Buffer { return t.issue(t.pool.Adopt(mem, true)) }
+func (t *Transport) RegisterReadOnly(mem []byte) Buffer { return t.newBuffer(t.pool.Adopt(mem, true)) }
 
-func (b Buffer) live() bool { return b.ticket != nil && b.ticket.Load() == b.serial }
+func (b Buffer) live() bool { return b.counter != nil && b.counter.Load() == b.generation }
 
 // Bytes returns the memory, or nil if b is stale. The slice must not be used once
 // b is.
@@ -74,7 +80,7 @@ func (b Buffer) Slice(from, to int) Buffer {
 	if !b.live() {
 		return Buffer{}
 	}
-	return b.t.issue(b.part.Cut(from, to).Retain())
+	return b.t.newBuffer(b.part.Cut(from, to).Retain())
 }
 
 // Wait returns once b is the only reference to its memory: every slice has been
@@ -88,25 +94,26 @@ func (b Buffer) Wait(ctx context.Context) error {
 
 // Release ends the reference. A second Release returns [ErrReleased], and does no harm.
 func (b Buffer) Release() error {
-	if !b.surrender() {
+	if !b.takeOver() {
 		return ErrReleased
 	}
 	b.part.Release()
 	return nil
 }
 
-// surrender makes b stale, and reports whether its reference is now the caller's.
-func (b Buffer) surrender() bool {
-	if b.ticket == nil || !b.ticket.CompareAndSwap(b.serial, b.serial+1) {
+// takeOver makes b stale, and reports whether its reference is now the caller's.
+func (b Buffer) takeOver() bool {
+	if b.counter == nil || !b.counter.CompareAndSwap(b.generation, b.generation+1) {
 		return false
 	}
-	tickets.Put(b.ticket)
+	generationCounters.Put(b.counter)
 	b.t.buffers.Add(-1)
 	return true
 }
 
-// lend runs a call that retains what it needs of b, and releases b if it succeeds.
-func (b Buffer) lend(written bool, call func(buffer.Part) error) error {
+// passTo runs call, which retains what it needs of b, and releases b if call
+// succeeds. If written is set, read-only memory is refused.
+func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
 	switch {
 	case !b.live():
 		return ErrReleased

@@ -18,8 +18,8 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// defaultEagerLimit keeps the writes of TLS and gRPC, 16 to 32 KiB and a header,
-// clear of a rendezvous and its staging.
+// defaultEagerLimit is high enough that the writes of TLS and gRPC, 16 to 32 KiB
+// and a header, need no rendezvous and no staging.
 const defaultEagerLimit = 48 << 10
 
 const defaultMaxMessage = 64 << 20
@@ -72,7 +72,7 @@ type Config struct {
 
 	// KeepAlive is about how long it takes to notice that the peer's host has
 	// vanished; 4 s is the least. Zero leaves Go's default of 150 s, and a
-	// negative value never notices. A stream that began on TCP is left to the
+	// negative value never notices. A stream that fell back to TCP is left to the
 	// kernel, which takes longer while it has data in flight.
 	KeepAlive time.Duration
 
@@ -83,14 +83,15 @@ type Config struct {
 	// cover the handshake too.
 	Dialer *net.Dialer
 
-	// Logger, if not nil, hears of fallbacks, failovers and refused clients. A
-	// cause that repeats is reported once.
+	// Logger, if not nil, is told of fallbacks, failovers and refused clients. A
+	// cause that repeats is logged once.
 	Logger *slog.Logger
 }
 
 // A Mode says what a [Transport] does about RDMA.
 type Mode int
 
+// The modes.
 const (
 	// Auto uses RDMA where it works, and TCP elsewhere.
 	Auto Mode = iota
@@ -99,7 +100,7 @@ const (
 	// listener turns away the clients that it cannot reach over RDMA.
 	RequireRDMA
 
-	// TCPOnly leaves the devices alone.
+	// TCPOnly uses TCP, and never opens a device.
 	TCPOnly
 )
 
@@ -128,8 +129,8 @@ func (m *Mode) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// settle returns c with the environment and the defaults filled in.
-func (c Config) settle() (Config, error) {
+// withDefaults checks c, and returns it with the environment and the defaults filled in.
+func (c Config) withDefaults() (Config, error) {
 	if err := c.check(); err != nil {
 		return c, err
 	}
@@ -148,7 +149,8 @@ func (c Config) check() error {
 	invalid := func(field string, value int64, allowed string) error {
 		return fmt.Errorf("verbline: Config.%s is %d: use %s", field, value, allowed)
 	}
-	switch _, badDevice := rdma.ParseSelector(c.Device); {
+	_, badDevice := rdma.ParseSelector(c.Device)
+	switch {
 	case !c.Mode.valid():
 		return invalid("Mode", int64(c.Mode), "Auto, RequireRDMA or TCPOnly")
 	case badDevice != nil:
@@ -174,10 +176,13 @@ func (c Config) check() error {
 // fromEnv fills a zero field from a variable that is set.
 func fromEnv[T comparable](name string, field *T, parse func(string) (T, error)) (err error) {
 	var zero T
-	if text := strings.TrimSpace(os.Getenv(name)); text != "" && *field == zero {
-		if *field, err = parse(text); err != nil {
-			return fmt.Errorf("verbline: %s: %w", name, err)
-		}
+	text := strings.TrimSpace(os.Getenv(name))
+	if text == "" || *field != zero {
+		return nil
+	}
+	*field, err = parse(text)
+	if err != nil {
+		return fmt.Errorf("verbline: %s: %w", name, err)
 	}
 	return nil
 }

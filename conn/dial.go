@@ -14,15 +14,16 @@ import (
 )
 
 const (
-	// answerWithin is how long a server may be silent after the hello before it
-	// is taken for one without verbline.
+	// answerWithin is how long a server may be silent after the hello. After that,
+	// the dialler assumes that it has no verbline.
 	answerWithin = time.Second
 
 	// handshakeWithin bounds a whole handshake, on either end.
 	handshakeWithin = 15 * time.Second
 )
 
-// errHurried is not remembered, as it says more about the dial than the server.
+// errHurried means that a short deadline cut the wait for the server's answer. The
+// server is not remembered as a plain peer, since it may only have been slow.
 var errHurried = errors.New("it was silent for half the time that the dial had")
 
 // DialContext connects to address on "tcp", "tcp4" or "tcp6", as [net.Dialer]
@@ -30,19 +31,19 @@ var errHurried = errors.New("it was silent for half the time that the dial had")
 // no effect afterwards.
 //
 // Errors are of type [*net.OpError]. Where either end has [RequireRDMA], the
-// reason that RDMA was not to be had is a [*FallbackError] inside.
+// error wraps a [*FallbackError] that says why RDMA could not be used.
 func (t *Transport) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	return t.dial(ctx, network, address, false)
 }
 
 func (t *Transport) dial(ctx context.Context, network, address string, messages bool) (net.Conn, error) {
-	if err := t.enter(network); err != nil {
+	if err := t.beginCall(network); err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
 	defer t.busy.Done()
 
 	d := dial{t: t, dialer: *cmp.Or(t.cfg.Dialer, new(net.Dialer)), network: network, address: address, messages: messages}
-	ctx, cancel := d.bound(ctx)
+	ctx, cancel := d.withLimits(ctx)
 	defer cancel()
 	defer context.AfterFunc(t.ctx, cancel)()
 
@@ -59,26 +60,30 @@ func (t *Transport) dial(ctx context.Context, network, address string, messages 
 	return nil, &net.OpError{Op: "dial", Net: network, Addr: d.remote, Err: err}
 }
 
+// A dial is the state of one call to DialContext or DialMessages.
 type dial struct {
 	t                *Transport
 	dialer           net.Dialer
 	network, address string
 	messages         bool
-	remote           net.Addr // once it is known
+	remote           net.Addr // It is nil until a socket has connected.
 }
 
-// bound applies the dialer's limits to ctx.
-func (d *dial) bound(ctx context.Context) (context.Context, context.CancelFunc) {
-	by := d.dialer.Deadline
-	if timeout := time.Now().Add(d.dialer.Timeout); d.dialer.Timeout != 0 && (by.IsZero() || timeout.Before(by)) {
-		by = timeout
+// withLimits applies the dialer's limits to ctx.
+func (d *dial) withLimits(ctx context.Context) (context.Context, context.CancelFunc) {
+	deadline := d.dialer.Deadline
+	timeout := time.Now().Add(d.dialer.Timeout)
+	if d.dialer.Timeout != 0 && (deadline.IsZero() || timeout.Before(deadline)) {
+		deadline = timeout
 	}
-	if by.IsZero() {
+	if deadline.IsZero() {
 		return context.WithCancel(ctx)
 	}
-	return context.WithDeadline(ctx, by)
+	return context.WithDeadline(ctx, deadline)
 }
 
+// run tries the handshake, unless it is known to be of no use. If the server does
+// not complete it, run dials again for a plain TCP connection.
 func (d *dial) run(ctx context.Context) (net.Conn, error) {
 	t := d.t
 	refusal := t.side.Unable()
@@ -86,7 +91,7 @@ func (d *dial) run(ctx context.Context) (net.Conn, error) {
 	case refusal != nil && t.side.Strict:
 		return nil, t.refuse(refusal, nil)
 	case d.messages:
-		refusal = nil // They need a handshake even for TCP.
+		refusal = nil // Messages need a handshake even over TCP.
 	case refusal == nil:
 		refusal = t.plainPeers.Get(d.address)
 	}
@@ -97,7 +102,8 @@ func (d *dial) run(ctx context.Context) (net.Conn, error) {
 			return nil, err
 		}
 		var c net.Conn
-		if c, refusal, err = t.greet(ctx, socket, d.messages); refusal == nil {
+		c, refusal, err = t.handshakeAsDialler(ctx, socket, d.messages)
+		if refusal == nil {
 			return c, err
 		}
 		if refusal.Code == handshake.PlainPeer && !errors.Is(refusal, errHurried) {
@@ -109,19 +115,20 @@ func (d *dial) run(ctx context.Context) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return t.plain(socket, refusal, nil, wire.NotAStream)
+	return t.newPlainConn(socket, refusal, nil, wire.NotAStream)
 }
 
-// greet conducts the dialler's handshake, and takes over socket. It returns a
-// refusal if the thing to do is to dial again as plain TCP.
-func (t *Transport) greet(ctx context.Context, socket net.Conn, messages bool) (net.Conn, *handshake.Refusal, error) {
+// handshakeAsDialler conducts the dialler's handshake, and takes over socket. It
+// returns a refusal if the caller should dial again for plain TCP.
+func (t *Transport) handshakeAsDialler(ctx context.Context, socket net.Conn, messages bool) (net.Conn, *handshake.Refusal, error) {
 	outcome, err := t.shake(ctx, socket, messages)
 	if err == nil {
 		c, err := t.establish(socket, outcome, role{dialler: true, messages: messages})
 		return c, nil, err
 	}
 	_ = socket.Close() // The handshake's error says more.
-	switch refusal := brokenOff(err); {
+	refusal := brokenOff(err)
+	switch {
 	case ctx.Err() != nil:
 		return nil, nil, ctx.Err()
 	case t.side.Strict:
@@ -142,40 +149,42 @@ func (d *dial) connect(ctx context.Context) (net.Conn, error) {
 	return socket, err
 }
 
+// shake exchanges the dialler's handshake lines on socket, up to the verdicts.
 func (t *Transport) shake(ctx context.Context, socket net.Conn, messages bool) (outcome handshake.Outcome, err error) {
-	call, patience := handshake.CallOn(socket, messages), handshakeWithin
-	if call.Insist = t.side.Strict; !call.Insist {
+	call, greetingTimeout := handshake.CallOn(socket, messages), handshakeWithin
+	call.Insist = t.side.Strict
+	if !t.side.Strict {
 		// Leave time to carry on over TCP.
-		if by, ok := ctx.Deadline(); ok {
-			call.Timeout = min(call.Timeout, time.Until(by)/2)
+		if deadline, ok := ctx.Deadline(); ok {
+			call.Timeout = min(call.Timeout, time.Until(deadline)/2)
 		}
 		if !messages {
-			patience = min(answerWithin, call.Timeout)
+			greetingTimeout = min(answerWithin, call.Timeout)
 		}
 	}
 
-	return guard(ctx, socket, func() (handshake.Outcome, error) {
+	return closeOnCancel(ctx, socket, func() (handshake.Outcome, error) {
 		lines := &handshake.Socket{Conn: socket, Dialler: true}
 		began := time.Now()
 		_ = socket.SetDeadline(began.Add(handshakeWithin)) // On a closed socket the next call fails too.
 		err := t.side.Hello(lines, call)
 		if err == nil {
-			_, err = lines.GreetingWithin(patience)
+			_, err = lines.GreetingWithin(greetingTimeout)
 		}
-		if patience < answerWithin && errors.Is(err, os.ErrDeadlineExceeded) {
+		if greetingTimeout < answerWithin && errors.Is(err, os.ErrDeadlineExceeded) {
 			err = errHurried
 		}
 		if err != nil {
 			return outcome, &handshake.Refusal{Code: handshake.PlainPeer,
-				Err: fmt.Errorf("the server did not answer as verbline does: %w", bare(err))}
+				Err: fmt.Errorf("the server did not answer as verbline does: %w", withoutAddresses(err))}
 		}
 		_ = socket.SetDeadline(began.Add(handshakeWithin))
 		return t.side.Dial(ctx, lines, call)
 	})
 }
 
-// guard runs a handshake, and closes the socket if ctx ends first.
-func guard(ctx context.Context, socket net.Conn, shake func() (handshake.Outcome, error)) (handshake.Outcome, error) {
+// closeOnCancel runs a handshake, and closes the socket if ctx ends first.
+func closeOnCancel(ctx context.Context, socket net.Conn, shake func() (handshake.Outcome, error)) (handshake.Outcome, error) {
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
 	outcome, err := shake()
 	if !stop() {
@@ -194,11 +203,11 @@ func brokenOff(err error) *handshake.Refusal {
 	if errors.As(err, &refusal) {
 		return refusal
 	}
-	return &handshake.Refusal{Code: handshake.Incompatible, Err: fmt.Errorf("the handshake broke off: %w", bare(err))}
+	return &handshake.Refusal{Code: handshake.Incompatible, Err: fmt.Errorf("the handshake broke off: %w", withoutAddresses(err))}
 }
 
-// bare strips the addresses from a socket's error.
-func bare(err error) error {
+// withoutAddresses strips the addresses from a socket's error.
+func withoutAddresses(err error) error {
 	if op := new(net.OpError); errors.As(err, &op) {
 		return op.Err
 	}
@@ -222,9 +231,10 @@ func (t *Transport) establish(socket net.Conn, outcome handshake.Outcome, r role
 		}
 		return nil, err
 	}
-	return t.plain(socket, outcome.Refusal, nil, "")
+	return t.newPlainConn(socket, outcome.Refusal, nil, "")
 }
 
+// refuse records that RequireRDMA has ruled out a connection, and returns the error.
 func (t *Transport) refuse(refusal *handshake.Refusal, peer net.Addr) error {
 	why := fallback(refusal)
 	t.record(refused, why, peer)

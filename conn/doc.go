@@ -1,9 +1,10 @@
 // Package conn gives a Go service RDMA behind [net.Conn].
 //
-// Replace net.Dial with [Dial] and net.Listen with [Listen]. A connection begins
-// on TCP, proves an RDMA path to its peer, and moves its bytes over that. Where
-// RDMA cannot be had, or breaks later, it is a TCP connection that has lost
-// nothing, and [InfoOf] says why. Either end may be a program without verbline.
+// Replace net.Dial with [Dial] and net.Listen with [Listen]. Every connection opens
+// with a TCP handshake, which proves an RDMA path to the peer, and then sends its
+// bytes over that path. If there is none, the connection falls back to TCP. If the
+// path breaks later, it fails over to TCP and loses nothing. In both cases [InfoOf]
+// says why. Either end may be a program without verbline.
 //
 // The package's functions use the [Default] transport. [NewTransport] makes one
 // with other settings, such as [RequireRDMA].

@@ -23,8 +23,8 @@ var eventTexts = [eventCount]string{
 	refused:    "verbline: no connection, since RDMA is required",
 }
 
-// newAfter is how long a cause must stay away to be worth a log line again.
-const newAfter = 10 * time.Minute
+// logAgainAfter is how long a cause must be absent before it is logged again.
+const logAgainAfter = 10 * time.Minute
 
 // A cause is what makes two events the same to a reader of the log.
 type cause struct {
@@ -38,16 +38,16 @@ func (t *Transport) record(what event, why *FallbackError, peer net.Addr) {
 	key, now := cause{what, why.Reason, why.Peer}, time.Now()
 	t.mu.Lock()
 	t.events[what][why.Reason]++
-	last, seen := t.seen[key]
-	t.seen[key] = now
+	last, seen := t.lastSeen[key]
+	t.lastSeen[key] = now
 	t.mu.Unlock()
-	if t.cfg.Logger == nil || seen && now.Sub(last) < newAfter {
+	if t.cfg.Logger == nil || seen && now.Sub(last) < logAgainAfter {
 		return
 	}
 
 	level := slog.LevelWarn
 	if what == fellBack && (why.Reason == ReasonDisabled || why.Reason == ReasonPlainPeer) {
-		level = slog.LevelInfo // Somebody chose this.
+		level = slog.LevelInfo // One of the two ends chose TCP, so nothing is wrong.
 	}
 	attrs := []slog.Attr{slog.String("reason", string(why.Reason)), slog.String("error", why.Error())}
 	if peer != nil {

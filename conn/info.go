@@ -9,23 +9,25 @@ import (
 
 // Info says what carries a connection at one moment.
 type Info struct {
+	// RDMA reports whether the connection is on RDMA. The fields from Device to MTU
+	// are set only while it is.
 	RDMA bool
 
-	// These are set while RDMA is true.
-	Device   string
-	Port     int
-	GID      netip.Addr
-	Protocol string // "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand"
-	MTU      int
+	Device   string     // Device is the local device's name, such as "mlx5_0".
+	Port     int        // Port is the number of the device's port, from 1.
+	GID      netip.Addr // GID is the local RDMA address.
+	Protocol string     // Protocol is "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand".
+	MTU      int        // MTU is the path's MTU, in bytes.
 
-	// Fallback says why the connection is on TCP. It is a [*FallbackError].
+	// Fallback says why the connection is on TCP, whether it fell back or failed
+	// over. It is a [*FallbackError].
 	Fallback error
 }
 
 // InfoOf describes c, or reports false if c is not from this package. It sees
 // through wrappers with a NetConn method, such as [crypto/tls.Conn].
 func InfoOf(c net.Conn) (Info, bool) {
-	if own, ok := under[connection](c); ok {
+	if own, ok := unwrapAs[connection](c); ok {
 		return own.info(), true
 	}
 	return Info{}, false
@@ -43,8 +45,8 @@ type connection interface {
 	abort()
 }
 
-// under finds a T in c, or in what c wraps.
-func under[T net.Conn](c net.Conn) (T, bool) {
+// unwrapAs finds a T in c, or in what c wraps.
+func unwrapAs[T net.Conn](c net.Conn) (T, bool) {
 	for {
 		found, ok := c.(T)
 		wrapper, wraps := c.(interface{ NetConn() net.Conn })
@@ -74,17 +76,17 @@ type Reason string
 
 // The reasons. Their values suit the labels of metrics.
 const (
-	ReasonDisabled     Reason = "disabled"     // the mode is TCPOnly
-	ReasonNoLibrary    Reason = "no_library"   // libibverbs or librdmacm is missing, or the build has no cgo
-	ReasonNoDevice     Reason = "no_device"    // there is none, or none with reliable connections
-	ReasonPortDown     Reason = "port_down"    // no port is active
-	ReasonNoRoute      Reason = "no_route"     // no RDMA address leads to the peer
-	ReasonMemory       Reason = "memory"       // the pinned budget or the locked-memory limit is spent
-	ReasonDevice       Reason = "device"       // the device refused a step, or was removed
-	ReasonPath         Reason = "path"         // the path does not carry packets, or has stopped
-	ReasonProxy        Reason = "proxy"        // a proxy or NAT lies between the two ends
-	ReasonPlainPeer    Reason = "plain_peer"   // the peer does not speak verbline, or chose not to
-	ReasonIncompatible Reason = "incompatible" // the peer asked for something that this end cannot do
+	ReasonDisabled     Reason = "disabled"     // The mode is TCPOnly.
+	ReasonNoLibrary    Reason = "no_library"   // The host lacks libibverbs or librdmacm, or the build has no cgo.
+	ReasonNoDevice     Reason = "no_device"    // There is no device, or none with reliable connections.
+	ReasonPortDown     Reason = "port_down"    // No port is active.
+	ReasonNoRoute      Reason = "no_route"     // No RDMA address leads to the peer.
+	ReasonMemory       Reason = "memory"       // The budget or the locked-memory limit is used up.
+	ReasonDevice       Reason = "device"       // The device refused a step, or was removed.
+	ReasonPath         Reason = "path"         // The path does not carry packets, or has stopped doing so.
+	ReasonProxy        Reason = "proxy"        // A proxy or NAT lies between the two ends.
+	ReasonPlainPeer    Reason = "plain_peer"   // The peer does not speak verbline, or chose not to.
+	ReasonIncompatible Reason = "incompatible" // The peer asked for something that this end cannot do.
 )
 
 // A FallbackError says why a connection is not on RDMA. It is in [Info] for one
@@ -92,12 +94,15 @@ const (
 //
 // A cause that this end found unwraps to the errors of package rdma.
 type FallbackError struct {
-	Reason Reason
-	Peer   bool // the other end found the cause, and Err has only its words
-	Err    error
+	Reason Reason // Reason is the kind of cause.
+	Peer   bool   // Peer is set if the other end found the cause. Err then holds only its text.
+	Err    error  // Err is the cause itself.
 }
 
+// Error returns the text of the cause.
 func (e *FallbackError) Error() string { return e.Err.Error() }
+
+// Unwrap returns the cause.
 func (e *FallbackError) Unwrap() error { return e.Err }
 
 func fallback(cause error) *FallbackError {

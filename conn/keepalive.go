@@ -10,7 +10,8 @@ const (
 	// defaultKeepAlive is what package net's own settings come to.
 	defaultKeepAlive = 150 * time.Second
 
-	// The kernel counts in seconds: one of silence, and one for each probe.
+	// The kernel counts in whole seconds, so the shortest keep-alive is a second of
+	// silence and a second for each probe.
 	keepAliveProbes = 3
 	minKeepAlive    = (1 + keepAliveProbes) * time.Second
 )
@@ -18,18 +19,18 @@ const (
 // keepAlive applies Config.KeepAlive. A socket that refuses still works.
 func (t *Transport) keepAlive(socket net.Conn) {
 	if tcp := tcpUnder(socket); tcp != nil && t.cfg.KeepAlive != 0 {
-		every := max(t.cfg.KeepAlive/(2*keepAliveProbes), time.Second).Truncate(time.Second)
+		interval := max(t.cfg.KeepAlive/(2*keepAliveProbes), time.Second).Truncate(time.Second)
 		_ = tcp.SetKeepAliveConfig(net.KeepAliveConfig{
-			Enable: t.cfg.KeepAlive > 0, Interval: every, Count: keepAliveProbes,
-			Idle: (t.cfg.KeepAlive - keepAliveProbes*every).Truncate(time.Second),
+			Enable: t.cfg.KeepAlive > 0, Interval: interval, Count: keepAliveProbes,
+			Idle: (t.cfg.KeepAlive - keepAliveProbes*interval).Truncate(time.Second),
 		})
 	}
 }
 
-// limitSilence holds the socket of a connection on RDMA to the keep-alive even
-// while it has a record in flight, when the kernel sends no probes and would try
-// for a quarter of an hour. It is lifted while payload goes by TCP, as it would
-// also end a peer that is paused with its buffers full.
+// limitSilence turns TCP_USER_TIMEOUT on or off. While a record is in flight the
+// kernel sends no keep-alive probes, and would retry for a quarter of an hour, so a
+// connection on RDMA needs this limit too. It must be off while payload goes by
+// TCP, where it would also cut off a peer that is paused with its buffers full.
 func (t *Transport) limitSilence(socket net.Conn, on bool) {
 	var limit time.Duration
 	if on {
@@ -40,18 +41,19 @@ func (t *Transport) limitSilence(socket net.Conn, on bool) {
 	}
 }
 
-// silenceLimit is 0 if there is none.
+// silenceLimit returns how long the peer's host may be silent, or 0 for no limit.
 func (t *Transport) silenceLimit() time.Duration {
 	return max(cmp.Or(t.cfg.KeepAlive, defaultKeepAlive), 0)
 }
 
-// vanished stands in for limitSilence while payload goes by TCP.
+// vanished reports whether the peer's host has been silent for too long. It does
+// the job of limitSilence while payload goes by TCP.
 func (s *stream) vanished() bool {
 	tcp, limit := tcpUnder(s.socket), s.t.silenceLimit()
 	return tcp != nil && limit > 0 && unanswered(tcp) > limit
 }
 
 func tcpUnder(socket net.Conn) *net.TCPConn {
-	tcp, _ := under[*net.TCPConn](socket)
+	tcp, _ := unwrapAs[*net.TCPConn](socket)
 	return tcp
 }

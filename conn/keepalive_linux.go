@@ -22,8 +22,10 @@ func setUserTimeout(socket *net.TCPConn, limit time.Duration) {
 func unanswered(socket *net.TCPConn) (silence time.Duration) {
 	if raw, err := socket.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
-			// After a quiet spell the last answer is old, so a few must have failed.
-			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && max(info.Retransmits, info.Probes) >= keepAliveProbes {
+			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+			// An idle connection's last acknowledgement is old too, so its age counts
+			// only once several retransmissions or probes have failed.
+			if err == nil && max(info.Retransmits, info.Probes) >= keepAliveProbes {
 				silence = time.Duration(info.Last_ack_recv) * time.Millisecond
 			}
 		})

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// maxUnfinished caps the handshakes under way. At the cap the oldest gives
-	// way, so silent sockets cannot keep real clients out.
+	// maxUnfinished caps the handshakes under way. At the cap the oldest is
+	// cancelled, so silent sockets cannot keep real clients out.
 	maxUnfinished = 4096
 
 	// maxWaiting is how many connections may wait for Accept before newer ones
@@ -43,7 +43,7 @@ func (t *Transport) Upgrade(inner net.Listener) (net.Listener, error) {
 }
 
 func (t *Transport) listen(network string, messages bool, open func() (net.Listener, error)) (net.Listener, error) {
-	if err := t.enter(network); err != nil {
+	if err := t.beginCall(network); err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
 	defer t.busy.Done()
@@ -79,15 +79,15 @@ type listener struct {
 	stopRDMA func()
 	accepted chan accepted
 
-	ctx     context.Context // ends at Close
+	ctx     context.Context // Close cancels it.
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	closing sync.Once
 
 	mu         sync.Mutex
-	room       sync.Cond
-	unfinished list.List // of context.CancelFunc, oldest first
-	waiting    int
+	room       sync.Cond // It is signalled when waiting falls.
+	unfinished list.List // It holds each handshake's context.CancelFunc, oldest first.
+	waiting    int       // This many connections wait for Accept.
 }
 
 type accepted struct {
@@ -139,17 +139,17 @@ func (l *listener) serve() {
 			continue
 		}
 		ctx, cancel := context.WithCancel(l.ctx)
-		entry := l.begin(cancel)
+		entry := l.beginHandshake(cancel)
 		l.running.Go(func() {
-			c, _ := l.t.welcome(ctx, socket, l.messages) // Accept is for clients that succeed.
+			c, _ := l.t.handshakeAsListener(ctx, socket, l.messages) // Accept is for clients that succeed.
 			cancel()
-			l.finish(entry, c)
+			l.finishHandshake(entry, c)
 		})
 	}
 }
 
-// begin notes a handshake, once there is room for its connection.
-func (l *listener) begin(cancel context.CancelFunc) *list.Element {
+// beginHandshake notes a handshake, once there is room for its connection.
+func (l *listener) beginHandshake(cancel context.CancelFunc) *list.Element {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for l.waiting >= maxWaiting {
@@ -161,8 +161,8 @@ func (l *listener) begin(cancel context.CancelFunc) *list.Element {
 	return l.unfinished.PushBack(cancel)
 }
 
-// finish ends a handshake, and holds its connection, if any, for Accept.
-func (l *listener) finish(entry *list.Element, c net.Conn) {
+// finishHandshake ends a handshake, and holds its connection, if any, for Accept.
+func (l *listener) finishHandshake(entry *list.Element, c net.Conn) {
 	l.mu.Lock()
 	l.unfinished.Remove(entry)
 	l.waiting++
@@ -176,6 +176,7 @@ func (l *listener) finish(entry *list.Element, c net.Conn) {
 	l.mu.Unlock()
 }
 
+// offer hands a to a caller of Accept, or reports false if the listener closes first.
 func (l *listener) offer(a accepted) bool {
 	select {
 	case l.accepted <- a:

@@ -7,11 +7,10 @@ import (
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/engine"
-	"github.com/verbline/verbline/internal/wire"
 )
 
 // MaxHeader is the longest header of a message, in bytes.
-const MaxHeader = wire.MaxHeader
+const MaxHeader = 1024
 
 // A MessageConn carries messages, whole and in order, and one-sided operations.
 // It behaves the same on RDMA and on TCP, and is safe for concurrent use.
@@ -20,39 +19,39 @@ const MaxHeader = wire.MaxHeader
 // [*net.OpError], except for [io.EOF].
 type MessageConn struct {
 	s                  *stream
-	sending, receiving turn
+	sending, receiving contextMutex
 }
 
 func newMessageConn(c net.Conn, err error) (*MessageConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &MessageConn{s: c.(*stream), sending: make(turn, 1), receiving: make(turn, 1)}, nil
+	return &MessageConn{s: c.(*stream), sending: make(contextMutex, 1), receiving: make(contextMutex, 1)}, nil
 }
 
-// A turn is a mutex that a context can give up on.
-type turn chan struct{}
+// A contextMutex is a mutex whose waiters give up when their context ends.
+type contextMutex chan struct{}
 
-func (t turn) take(ctx context.Context) error {
+func (m contextMutex) lock(ctx context.Context) error {
 	select {
-	case t <- struct{}{}:
+	case m <- struct{}{}:
 		return nil
 	default:
 	}
 	select {
-	case t <- struct{}{}:
+	case m <- struct{}{}:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
 
-func (t turn) end() { <-t }
+func (m contextMutex) unlock() { <-m }
 
-// A Message is one of a batch.
+// A Message is one message for [MessageConn.SendBatch].
 type Message struct {
-	Header []byte   // up to MaxHeader bytes, which the receiver sees first
-	Body   [][]byte // joined
+	Header []byte   // Header is up to MaxHeader bytes, which the receiver sees first.
+	Body   [][]byte // Body is the parts of the body, which arrive joined.
 }
 
 func (m Message) outgoing() engine.Message {
@@ -67,7 +66,8 @@ func sizeOf(parts [][]byte) (n int) {
 }
 
 // Send sends the parts, joined, as one message with no header. It waits while the
-// peer has 512 KiB of messages that it has not received.
+// message quota is used up: the peer holds 512 KiB of messages that its application
+// has not received.
 //
 // Send copies the parts, so the caller may reuse them on return. A nil error means
 // that the message was queued, not that the peer has received it.
@@ -82,7 +82,7 @@ func (c *MessageConn) Send(ctx context.Context, parts ...[]byte) error {
 // On RDMA a body above the eager limit waits for the peer to choose where it goes.
 // If that is a Buffer too, no processor copies it.
 func (c *MessageConn) SendBuffer(ctx context.Context, header []byte, body Buffer) error {
-	return opError(c.s, "send", body.lend(false, func(part buffer.Part) error {
+	return opError(c.s, "send", body.passTo(false, func(part buffer.Part) error {
 		return c.send(ctx, &engine.Message{Header: header, Part: part, Size: len(part.Bytes)}, nil)
 	}))
 }
@@ -91,10 +91,10 @@ func (c *MessageConn) send(ctx context.Context, m *engine.Message, parts [][]byt
 	if err := c.check(m); err != nil {
 		return err
 	}
-	if err := c.sending.take(ctx); err != nil {
+	if err := c.sending.lock(ctx); err != nil {
 		return err
 	}
-	defer c.sending.end()
+	defer c.sending.unlock()
 	return c.s.engine.Send(ctx, m, parts, false)
 }
 
@@ -103,17 +103,15 @@ func (c *MessageConn) send(ctx context.Context, m *engine.Message, parts [][]byt
 // sent, which is none if any is too large.
 func (c *MessageConn) SendBatch(ctx context.Context, batch ...Message) (sent int, err error) {
 	for _, m := range batch {
-		if out := m.outgoing(); err == nil {
-			err = c.check(&out)
+		out := m.outgoing()
+		if err := c.check(&out); err != nil {
+			return 0, opError(c.s, "send", err)
 		}
 	}
-	if err == nil {
-		err = c.sending.take(ctx)
-	}
-	if err != nil {
+	if err := c.sending.lock(ctx); err != nil {
 		return 0, opError(c.s, "send", err)
 	}
-	defer c.sending.end()
+	defer c.sending.unlock()
 	for ; sent < len(batch); sent++ {
 		out := batch[sent].outgoing()
 		if err := c.s.engine.Send(ctx, &out, batch[sent].Body, sent < len(batch)-1); err != nil {
@@ -170,10 +168,10 @@ func (c *MessageConn) ReceiveBuffer(ctx context.Context, choose func(header []by
 		if choose != nil {
 			b = choose(header, size)
 		}
-		switch {
-		case b.ticket == nil:
+		if b.counter == nil {
 			return engine.Destination{Own: true}, nil
-		case !b.surrender():
+		}
+		if !b.takeOver() {
 			return engine.Destination{}, ErrReleased
 		}
 		err := fits(size, b.part.Bytes)
@@ -188,7 +186,7 @@ func (c *MessageConn) ReceiveBuffer(ctx context.Context, choose func(header []by
 	if err != nil {
 		return Buffer{}, err
 	}
-	return c.s.t.issue(part), nil
+	return c.s.t.newBuffer(part), nil
 }
 
 func fits(size int, p []byte) error {
@@ -199,8 +197,9 @@ func fits(size int, p []byte) error {
 }
 
 func (c *MessageConn) receive(ctx context.Context, choose func([]byte, int) (engine.Destination, error)) (size int, part buffer.Part, err error) {
-	if err = c.receiving.take(ctx); err == nil {
-		defer c.receiving.end()
+	err = c.receiving.lock(ctx)
+	if err == nil {
+		defer c.receiving.unlock()
 		size, part, err = c.s.engine.Receive(ctx, choose)
 	}
 	if err != nil {

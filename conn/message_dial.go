@@ -41,7 +41,7 @@ func (l *MessageListener) Close() error { return l.inner.Close() }
 func (t *Transport) MessageClient(ctx context.Context, c net.Conn) (*MessageConn, error) {
 	return t.messagesOver(ctx, c, "dial", func(ctx context.Context) (net.Conn, error) {
 		t.keepAlive(c)
-		own, _, err := t.greet(ctx, c, true)
+		own, _, err := t.handshakeAsDialler(ctx, c, true)
 		return own, err
 	})
 }
@@ -49,13 +49,14 @@ func (t *Transport) MessageClient(ctx context.Context, c net.Conn) (*MessageConn
 // MessageServer is the other end of [Transport.MessageClient].
 func (t *Transport) MessageServer(ctx context.Context, c net.Conn) (*MessageConn, error) {
 	return t.messagesOver(ctx, c, "accept", func(ctx context.Context) (net.Conn, error) {
-		defer t.side.Listen()()
-		return t.welcome(ctx, c, true)
+		stopRDMA := t.side.Listen()
+		defer stopRDMA()
+		return t.handshakeAsListener(ctx, c, true)
 	})
 }
 
 func (t *Transport) messagesOver(ctx context.Context, c net.Conn, op string, shake func(context.Context) (net.Conn, error)) (*MessageConn, error) {
-	if err := t.enter("tcp"); err != nil {
+	if err := t.beginCall("tcp"); err != nil {
 		_ = c.Close()
 		return nil, opError(c, op, err)
 	}

@@ -16,8 +16,8 @@ import (
 // and [MessageConn.Flush] says when the bytes are there.
 //
 // A connection's one-sided operations take effect in the order that they were
-// started. On RDMA, Put and Get are done by the peer's device, and need not even
-// its process to run. The rest is done by its library.
+// started. On RDMA the peer's device does Put and Get, even while the peer's process
+// is paused. The peer's library does the other operations.
 func (c *MessageConn) Put(ctx context.Context, h Handle, offset int, p []byte) error {
 	return c.do(ctx, "put", &engine.Operation{Verb: wire.Put, Window: h.id, Offset: offset, Size: len(p), Operand: p})
 }
@@ -30,7 +30,7 @@ func (c *MessageConn) Get(ctx context.Context, h Handle, offset int, p []byte) e
 // PutBuffer starts a Put from b without copying it, and takes b over unless it
 // fails. The memory must not change before [MessageConn.Flush] has returned.
 func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
-	return opError(c.s, "put", b.lend(false, func(part buffer.Part) error {
+	return opError(c.s, "put", b.passTo(false, func(part buffer.Part) error {
 		return c.s.engine.Do(ctx, &engine.Operation{
 			Verb: wire.Put, Window: h.id, Offset: offset, Size: len(part.Bytes), Operand: part.Bytes, Part: part})
 	}))
@@ -39,7 +39,7 @@ func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buf
 // GetBuffer starts a Get into b, and takes b over unless it fails; so pass a
 // [Buffer.Slice]. The bytes are there once [MessageConn.Flush] has returned.
 func (c *MessageConn) GetBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
-	return opError(c.s, "get", b.lend(true, func(part buffer.Part) error {
+	return opError(c.s, "get", b.passTo(true, func(part buffer.Part) error {
 		return c.s.engine.Do(ctx, &engine.Operation{
 			Verb: wire.Get, Window: h.id, Offset: offset, Size: len(part.Bytes), Result: part.Bytes, Part: part})
 	}))
@@ -80,10 +80,10 @@ type Reduction uint8
 
 // The reductions. Min and Max treat NaN as Go's min and max do.
 const (
-	Sum     = Reduction(wire.Sum)
-	Min     = Reduction(wire.Min)
-	Max     = Reduction(wire.Max)
-	Replace = Reduction(wire.Replace)
+	Sum     Reduction = 0 // Sum adds the two numbers.
+	Min     Reduction = 1 // Min keeps the smaller number.
+	Max     Reduction = 2 // Max keeps the larger number.
+	Replace Reduction = 3 // Replace keeps the number that is sent.
 )
 
 // Accumulate combines values into the numbers of the peer's window that start at
@@ -93,8 +93,8 @@ func Accumulate[T Number](ctx context.Context, c *MessageConn, h Handle, offset 
 	return accumulate(ctx, c, wire.Accumulate, h, offset, by, values, nil)
 }
 
-// GetAccumulate is [Accumulate] that waits, and puts what each number was in old,
-// which must be as long as values.
+// GetAccumulate is like [Accumulate], but waits for the result. It stores each
+// number's previous value in old, which must be as long as values.
 func GetAccumulate[T Number](ctx context.Context, c *MessageConn, h Handle, offset int, by Reduction, values, old []T) error {
 	if len(old) != len(values) {
 		return opError(c.s, "accumulate", fmt.Errorf("room for %d old numbers, with %d new", len(old), len(values)))

@@ -12,23 +12,26 @@ import (
 	"github.com/verbline/verbline/internal/wire"
 )
 
-// A plainConn is a stream that began on TCP. Nothing frames its bytes, so it has
-// the kernel's speed, sendfile and splice.
+// A plainConn is a stream that fell back to TCP. Nothing frames its bytes, so it
+// has the kernel's speed, sendfile and splice.
 type plainConn struct {
 	net.Conn
 	t    *Transport
-	self connection // with the socket's own methods, if it has more
+	self connection // The application holds this: the plainConn, or a plainTCPConn around it.
 	why  *FallbackError
 
 	writes, sent, received atomic.Int64
 	closed                 atomic.Bool
-	copies                 atomic.Int32 // under way; they count their bytes when they end
 
-	// The listener may have read some bytes, or a hello may yet come.
+	// copies counts the calls of ReadFrom and WriteTo that are under way. They count
+	// their bytes only when they end, so the Transport keeps the connection until then.
+	copies atomic.Int32
+
+	// peeked is set while Read must deal with unread or watchFor before the socket.
 	peeked   atomic.Bool
 	peekMu   sync.Mutex
-	unread   []byte
-	watchFor string
+	unread   []byte // The handshake took these bytes from the socket.
+	watchFor string // A peer that starts with this text has verbline after all.
 }
 
 // A plainTCPConn adds SetNoDelay, SyscallConn and the like. The socket lies one
@@ -40,9 +43,9 @@ type plainTCPConn struct {
 
 type tcpSocket struct{ *net.TCPConn }
 
-// plain takes over socket, from which seen has been read. If the peer has yet to
-// show what it is, watchFor are the words that would show it not to be plain.
-func (t *Transport) plain(socket net.Conn, why *handshake.Refusal, seen []byte, watchFor string) (net.Conn, error) {
+// newPlainConn takes over socket, from which seen has been read. If the peer has
+// sent nothing yet, watchFor is the text with which a verbline peer would start.
+func (t *Transport) newPlainConn(socket net.Conn, why *handshake.Refusal, seen []byte, watchFor string) (net.Conn, error) {
 	c := &plainConn{Conn: socket, t: t, why: fallback(why), unread: seen, watchFor: watchFor}
 	c.peeked.Store(len(seen) > 0 || watchFor != "")
 	c.self = c
@@ -69,11 +72,11 @@ func (c *plainConn) readPeeked(p []byte) (int, error) {
 	c.peekMu.Lock()
 	defer c.peekMu.Unlock()
 	if c.watchFor != "" {
-		said, taken, err := handshake.StartsWith(c.Conn, c.watchFor)
+		found, taken, err := handshake.StartsWith(c.Conn, c.watchFor)
 		switch {
-		case said && c.watchFor == wire.NotAStream:
+		case found && c.watchFor == wire.NotAStream:
 			return 0, opError(c, "read", ErrMismatch)
-		case said:
+		case found:
 			// The application must not see a late hello. Its sender dials again
 			// when the connection ends.
 			_ = c.Conn.Close()
@@ -86,7 +89,8 @@ func (c *plainConn) readPeeked(p []byte) (int, error) {
 		return 0, err // It is closed.
 	}
 	n := copy(p, c.unread)
-	if c.unread = c.unread[n:]; len(c.unread) == 0 {
+	c.unread = c.unread[n:]
+	if len(c.unread) == 0 {
 		c.unread = nil
 		c.peeked.Store(false)
 	}
@@ -95,17 +99,17 @@ func (c *plainConn) readPeeked(p []byte) (int, error) {
 
 func (c *plainConn) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
-	c.wrote(int64(n))
+	c.countWrite(int64(n))
 	return n, err
 }
 
 func (c *plainConn) writeBuffers(buffers net.Buffers) (int64, error) {
 	n, err := writeAll(c.Conn, buffers)
-	c.wrote(n)
+	c.countWrite(n)
 	return n, err
 }
 
-func (c *plainConn) wrote(n int64) {
+func (c *plainConn) countWrite(n int64) {
 	if n > 0 {
 		c.writes.Add(1)
 		c.sent.Add(n)
@@ -114,23 +118,26 @@ func (c *plainConn) wrote(n int64) {
 
 func (c *plainConn) ReadFrom(r io.Reader) (int64, error) {
 	c.copies.Add(1)
-	defer c.copied()
+	defer c.endCopy()
 	n, err := io.Copy(c.Conn, r)
-	c.wrote(n)
+	c.countWrite(n)
 	return n, err
 }
 
 func (c *plainConn) WriteTo(w io.Writer) (total int64, err error) {
 	c.copies.Add(1)
-	defer c.copied()
-	for first := make([]byte, 512); c.peeked.Load(); {
+	defer c.endCopy()
+	first := make([]byte, 512)
+	for c.peeked.Load() {
 		n, err := c.Read(first)
 		if errors.Is(err, io.EOF) {
 			return total, nil
-		} else if err == nil {
+		}
+		if err == nil {
 			n, err = w.Write(first[:n])
 		}
-		if total += int64(n); err != nil {
+		total += int64(n)
+		if err != nil {
 			return total, err
 		}
 	}
@@ -139,8 +146,9 @@ func (c *plainConn) WriteTo(w io.Writer) (total int64, err error) {
 	return total + n, err
 }
 
-func (c *plainConn) copied() {
-	if c.copies.Add(-1) == 0 && c.closed.Load() {
+func (c *plainConn) endCopy() {
+	left := c.copies.Add(-1)
+	if left == 0 && c.closed.Load() {
 		c.t.forget(c.self)
 	}
 }
@@ -154,7 +162,8 @@ func (c *plainConn) CloseWrite() error {
 
 func (c *plainConn) Close() error {
 	err := c.Conn.Close()
-	if c.closed.Store(true); c.copies.Load() == 0 {
+	c.closed.Store(true)
+	if c.copies.Load() == 0 {
 		c.t.forget(c.self)
 	}
 	return err

@@ -6,11 +6,10 @@ import (
 	"slices"
 )
 
-// Traffic counts the payload that was sent by one protocol. A transfer is one
-// SEND, one RDMA WRITE, or one write or frame on TCP.
+// Traffic counts the payload that was sent by one protocol.
 type Traffic struct {
-	Transfers int64
-	Bytes     int64
+	Transfers int64 // Transfers counts SENDs, RDMA WRITEs, or writes and frames on TCP.
+	Bytes     int64 // Bytes counts the payload that they carried.
 }
 
 func (t *Traffic) add(other Traffic) {
@@ -21,16 +20,16 @@ func (t *Traffic) add(other Traffic) {
 // ConnStats are the counters of one end of a connection. Bytes that a failover
 // sends again count again, and so does the framing of messages.
 type ConnStats struct {
-	Eager      Traffic
-	Rendezvous Traffic
-	Direct     Traffic // messages from one registered buffer into another
-	OneSided   Traffic // Put and Get by the device
-	TCP        Traffic
+	Eager      Traffic // Eager counts what was sent into the peer's posted receives.
+	Rendezvous Traffic // Rendezvous counts what was written into the peer's staging.
+	Direct     Traffic // Direct counts messages written from one Buffer into another.
+	OneSided   Traffic // OneSided counts the Puts and Gets that the device did.
+	TCP        Traffic // TCP counts what was sent over the socket.
 
-	BytesReceived int64
-	BytesCopied   int64 // of messages' bodies, sent or received, that this end's processor copied
-	CreditStalls  int64 // times that payload had to wait for the peer to post a receive
-	Failovers     int64
+	BytesReceived int64 // BytesReceived counts the payload that has arrived.
+	BytesCopied   int64 // BytesCopied counts the bytes of message bodies, sent or received, that this end copied.
+	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive.
+	Failovers     int64 // Failovers counts the moves from RDMA to TCP.
 }
 
 func (s *ConnStats) add(other ConnStats) {
@@ -48,7 +47,7 @@ func (s *ConnStats) add(other ConnStats) {
 // StatsOf returns c's counters, or reports false if c is not from this package.
 // It sees through the same wrappers as [InfoOf].
 func StatsOf(c net.Conn) (ConnStats, bool) {
-	if own, ok := under[connection](c); ok {
+	if own, ok := unwrapAs[connection](c); ok {
 		return own.stats(), true
 	}
 	return ConnStats{}, false
@@ -56,29 +55,34 @@ func StatsOf(c net.Conn) (ConnStats, bool) {
 
 // Stats are the counters of a [Transport].
 type Stats struct {
-	// Connections that are open now.
-	RDMAConns int
-	TCPConns  int
+	RDMAConns int // RDMAConns counts the open connections that are on RDMA now.
+	TCPConns  int // TCPConns counts the open connections that are on TCP now.
 
-	// RDMAOpened counts the connections that began on RDMA, as Fallbacks does
-	// the others.
+	// RDMAOpened counts the connections whose handshake ended on RDMA.
 	RDMAOpened int64
 
-	// Totals, by reason.
-	Fallbacks map[Reason]int64 // connections that began on TCP
-	Failovers map[Reason]int64 // moves to TCP in mid-stream
-	Refusals  map[Reason]int64 // dials and clients that RequireRDMA, on either end, turned away
+	// Fallbacks counts, by reason, the connections that fell back to TCP instead.
+	Fallbacks map[Reason]int64
+
+	// Failovers counts, by reason, the moves to TCP in mid-stream.
+	Failovers map[Reason]int64
+
+	// Refusals counts, by reason, the dials and clients that were turned away
+	// because either end has RequireRDMA.
+	Refusals map[Reason]int64
 
 	// Total adds up all connections, open and closed.
 	Total ConnStats
 
-	// Buffers counts those that the application holds. One that only grows shows a
-	// forgotten Release.
+	// Buffers counts the Buffers that the application holds. If it only grows, a
+	// Release has been forgotten.
 	Buffers int64
 
-	// Pinned bytes, and the most there may be. Transports without MaxPinned
-	// share both.
+	// Pinned is the number of bytes that are pinned now, out of Budget.
 	Pinned int64
+
+	// Budget is the most bytes that may be pinned. Transports without MaxPinned
+	// share one budget, and so report the same Pinned and Budget.
 	Budget int64
 }
 
@@ -87,7 +91,7 @@ func (t *Transport) Stats() Stats {
 	t.mu.Lock()
 	stats := Stats{
 		Fallbacks: maps.Clone(t.events[fellBack]), Failovers: maps.Clone(t.events[failedOver]),
-		Refusals: maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened, Total: t.past, Buffers: t.buffers.Load(),
+		Refusals: maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened, Total: t.endedStats, Buffers: t.buffers.Load(),
 	}
 	conns := slices.Collect(maps.Keys(t.conns))
 	t.mu.Unlock()
@@ -110,17 +114,17 @@ func (t *Transport) Stats() Stats {
 
 // A ConnSnapshot describes one open connection.
 type ConnSnapshot struct {
-	LocalAddr  net.Addr
-	RemoteAddr net.Addr
-	Info       Info
-	Stats      ConnStats
+	LocalAddr  net.Addr  // LocalAddr is the address of this end's socket.
+	RemoteAddr net.Addr  // RemoteAddr is the address of the peer's socket.
+	Info       Info      // Info says what carries the connection.
+	Stats      ConnStats // Stats holds the connection's counters.
 }
 
 // Conns lists the Transport's open connections, in no order. A handler that never
 // sees its net.Conn, as in gRPC, can find it here by the peer's address.
 func (t *Transport) Conns() []ConnSnapshot {
 	var states []ConnSnapshot
-	for _, c := range t.members() {
+	for _, c := range t.connections() {
 		if !c.isClosed() {
 			states = append(states, ConnSnapshot{c.LocalAddr(), c.RemoteAddr(), c.info(), c.stats()})
 		}

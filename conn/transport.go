@@ -21,25 +21,26 @@ import (
 // them. It is safe for concurrent use.
 type Transport struct {
 	cfg     Config
-	invalid error // of the default Transport's environment
+	invalid error // If the Config or the environment is invalid, every dial and listen returns this.
 	side    *handshake.Side
 	sweeper *engine.Sweeper
 	pool    *buffer.Pool
-	buffers atomic.Int64 // that the application holds
+	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
+	// plainPeers remembers the addresses of servers that did not answer a hello.
 	plainPeers handshake.Recent[string]
 
-	ctx    context.Context // ends at Close
+	ctx    context.Context // Close cancels it.
 	cancel context.CancelFunc
-	busy   sync.WaitGroup // dials, listeners, engines and their returns to RDMA
+	busy   sync.WaitGroup // Close waits for dials, listeners, engines and their returns to RDMA.
 
 	mu         sync.Mutex
 	conns      map[connection]struct{}
 	listeners  map[*listener]struct{}
-	past       ConnStats // of connections that have ended
+	endedStats ConnStats // It adds up the connections that have ended.
 	rdmaOpened int64
 	events     [eventCount]map[Reason]int64
-	seen       map[cause]time.Time
+	lastSeen   map[cause]time.Time
 }
 
 // NewTransport returns a Transport, or an error that names what is wrong with cfg
@@ -54,11 +55,11 @@ func NewTransport(cfg Config) (*Transport, error) {
 }
 
 func newTransport(cfg Config, host *rdma.Host) *Transport {
-	cfg, invalid := cfg.settle()
+	cfg, invalid := cfg.withDefaults()
 	if cfg.MaxPinned > 0 {
 		host = host.WithBudget(cfg.MaxPinned)
 	}
-	selector, _ := rdma.ParseSelector(cfg.Device) // settle has checked it.
+	selector, _ := rdma.ParseSelector(cfg.Device) // withDefaults has checked it.
 	t := &Transport{
 		cfg: cfg, invalid: invalid, sweeper: engine.NewSweeper(), pool: buffer.NewPool(host),
 		side: &handshake.Side{Settings: handshake.Settings{
@@ -66,7 +67,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage,
 			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy,
 		}},
-		conns: map[connection]struct{}{}, listeners: map[*listener]struct{}{}, seen: map[cause]time.Time{},
+		conns: map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},
 	}
 	for i := range t.events {
 		t.events[i] = map[Reason]int64{}
@@ -75,7 +76,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 	return t
 }
 
-var standard struct {
+var defaultTransport struct {
 	sync.Mutex
 	*Transport
 }
@@ -84,12 +85,12 @@ var standard struct {
 // If the environment is invalid, its dials and listens fail with that error. Once
 // it is closed, the next call returns a new one.
 func Default() *Transport {
-	standard.Lock()
-	defer standard.Unlock()
-	if standard.Transport == nil || standard.ctx.Err() != nil {
-		standard.Transport = newTransport(Config{}, rdma.System())
+	defaultTransport.Lock()
+	defer defaultTransport.Unlock()
+	if defaultTransport.Transport == nil || defaultTransport.ctx.Err() != nil {
+		defaultTransport.Transport = newTransport(Config{}, rdma.System())
 	}
-	return standard.Transport
+	return defaultTransport.Transport
 }
 
 // Dial is [Transport.DialContext] on the default Transport, without a context.
@@ -107,8 +108,9 @@ func Listen(network, address string) (net.Listener, error) {
 	return Default().Listen(network, address)
 }
 
-// enter makes Close wait for the caller, who must then call t.busy.Done.
-func (t *Transport) enter(network string) error {
+// beginCall checks that a dial or listen may start. If so, Close waits for the
+// caller, who must call t.busy.Done.
+func (t *Transport) beginCall(network string) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
@@ -123,7 +125,7 @@ func (t *Transport) enter(network string) error {
 	return nil
 }
 
-// admit takes in a new connection. If the Transport has closed, so is c.
+// admit adds a new connection to the Transport, or discards it if that has closed.
 func (t *Transport) admit(c connection) (net.Conn, error) {
 	t.mu.Lock()
 	closed := t.ctx.Err() != nil
@@ -148,18 +150,18 @@ func discard(c connection) {
 	_ = c.Close() // Nothing has been written.
 }
 
-// forget keeps the counters of a connection that is over.
+// forget removes a connection that has ended, and keeps its counters in the totals.
 func (t *Transport) forget(c connection) {
 	stats := c.stats()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if _, known := t.conns[c]; known {
 		delete(t.conns, c)
-		t.past.add(stats)
+		t.endedStats.add(stats)
 	}
 }
 
-func (t *Transport) members() []connection {
+func (t *Transport) connections() []connection {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return slices.Collect(maps.Keys(t.conns))
@@ -177,7 +179,7 @@ func (t *Transport) Close() error {
 		_ = l.Close() // Its owner may have closed it just now.
 	}
 
-	conns := t.members()
+	conns := t.connections()
 	errs := make([]error, len(conns))
 	var closing sync.WaitGroup
 	for i, c := range conns {

@@ -16,12 +16,12 @@ type Rights uint8
 
 // The rights.
 const (
-	MayGet    = Rights(wire.MayRead)   // Get
-	MayPut    = Rights(wire.MayWrite)  // Put
-	MayUpdate = Rights(wire.MayUpdate) // FetchAdd, CompareAndSwap, Accumulate and GetAccumulate
-
-	allRights = MayGet | MayPut | MayUpdate
+	MayGet    Rights = 1 // MayGet allows Get.
+	MayPut    Rights = 2 // MayPut allows Put.
+	MayUpdate Rights = 4 // MayUpdate allows FetchAdd, CompareAndSwap, Accumulate and GetAccumulate.
 )
+
+const allRights = MayGet | MayPut | MayUpdate
 
 // A Window is memory that is open to the peer of one connection. The application
 // that exposed it takes no part in what the peer does there.
@@ -35,7 +35,7 @@ type Window struct {
 // of 8 bytes. After an error, [Buffer.Wait] says when the device has let go of it.
 func (c *MessageConn) Expose(ctx context.Context, b Buffer, rights Rights) (*Window, error) {
 	w := &Window{c: c, handle: Handle{size: len(b.Bytes()), rights: rights}}
-	err := b.lend(rights&^MayGet != 0, func(part buffer.Part) (err error) {
+	err := b.passTo(rights&^MayGet != 0, func(part buffer.Part) (err error) {
 		switch {
 		case rights == 0 || rights&^allRights != 0:
 			return fmt.Errorf("%#x are not rights: use MayGet, MayPut and MayUpdate", uint8(rights))
@@ -57,8 +57,8 @@ func (w *Window) Handle() Handle { return w.handle }
 // Revoke closes the window, after the operations that the peer has already started.
 // Once it returns, the peer can neither see nor change the memory.
 //
-// That holds even if ctx ends first, which is the only error. An operation that then
-// finds the window gone may cost the connection its RDMA link.
+// Revoke fails only if ctx ends first, and the memory is closed even then. But an
+// operation that finds the window gone may cost the connection its RDMA link.
 func (w *Window) Revoke(ctx context.Context) error {
 	return opError(w.c.s, "revoke", w.c.s.engine.Revoke(ctx, w.handle.id))
 }

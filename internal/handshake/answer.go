@@ -12,7 +12,7 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// Bounds that keep an offer within one line.
+// These bounds keep an offer within one line.
 const (
 	maxEndpoints = 32
 	maxSites     = 16
@@ -22,8 +22,9 @@ const (
 // can, so that the first dialler does not wait for that.
 func (s *Side) Listen() (stop func()) {
 	s.mu.Lock()
-	if s.users++; s.users == 1 {
-		s.listener = s.Host.Listen(s.Port, s.Options, s.request)
+	s.users++
+	if s.users == 1 {
+		s.listener = s.Host.Listen(s.Port, s.Options, s.routeRequest)
 	}
 	listener := s.listener
 	s.mu.Unlock()
@@ -41,12 +42,14 @@ func (s *Side) Listen() (stop func()) {
 	}
 }
 
-// request passes a request to the handshake whose token it bears. A token works once.
-func (s *Side) request(r *rdma.Request) {
+// routeRequest passes an rdma_cm request to the handshake whose token it carries.
+// A token works once.
+func (s *Side) routeRequest(r *rdma.Request) {
 	token, _, ok := wire.ParseRequest(r.Data())
 	s.mu.Lock()
 	waiting := s.expected[token]
-	if ok = ok && waiting != nil; ok {
+	ok = ok && waiting != nil
+	if ok {
 		delete(s.expected, token)
 		waiting <- r
 	}
@@ -56,9 +59,10 @@ func (s *Side) request(r *rdma.Request) {
 	}
 }
 
-// expect returns a new token, and where its request will come.
-func (s *Side) expect() (token [wire.TokenSize]byte, requests <-chan *rdma.Request, forget func()) {
-	_, _ = rand.Read(token[:]) // Never fails.
+// expectRequest returns a new token, and the channel on which the request that
+// carries it will arrive. The caller must call forget when it stops waiting.
+func (s *Side) expectRequest() (token [wire.TokenSize]byte, requests <-chan *rdma.Request, forget func()) {
+	_, _ = rand.Read(token[:]) // It never fails.
 	waiting := make(chan *rdma.Request, 1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -94,20 +98,20 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	}
 	var sites []rdma.LocalSite
 	if refused.Refusal == nil {
-		sites, refused.Refusal = s.fill(offer, call.Local.Addr())
+		sites, refused.Refusal = s.fillOffer(offer, call.Local.Addr())
 	}
 	if refused.Refusal != nil {
 		offer.Refusal = Explain(refused.Refusal)
 		return refused, lines.Send(&wire.Line{Offer: offer})
 	}
 
-	token, requests, forget := s.expect()
+	token, requests, forget := s.expectRequest()
 	defer forget()
 	offer.Token, offer.TrafficClass = token[:], s.Options.TrafficClass
 	if err := lines.Send(&wire.Line{Offer: offer}); err != nil {
 		return Outcome{}, err
 	}
-	a := begin(ctx, lines, answerTimeout)
+	a := beginAttempt(ctx, lines, answerTimeout)
 	var err error
 	select {
 	case r := <-requests:
@@ -115,13 +119,14 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	case line := <-a.step:
 		err = s.join(a, line.Pair, token[:], sites)
 	case <-a.ctx.Done():
-		err = a.gaveUp("the peer to connect")
+		err = a.waitError("the peer to connect")
 	}
 	if err == nil {
 		err = a.link.Prove(a.ctx, false)
 	}
 	if err == nil && call.Again {
-		// A yes holds payload back, and on iWARP a proof that was sent may yet be lost.
+		// Our yes pauses the payload on TCP until the peer answers, and on iWARP our
+		// proof may still be lost. So the dialler gives its verdict first.
 		a.awaitPeer()
 	}
 	return a.conclude(err, hello.Terms)
@@ -141,8 +146,9 @@ func (s *Side) checkHello(hello *wire.Hello, remote netip.AddrPort) *Refusal {
 	return nil
 }
 
-// fill lists the ways to reach this side, and returns its sites in that order.
-func (s *Side) fill(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSite, *Refusal) {
+// fillOffer lists in offer the ways to reach this side, with the address that was
+// dialled first. It returns the local sites in the offer's order.
+func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSite, *Refusal) {
 	s.mu.Lock()
 	listener := s.listener
 	s.mu.Unlock()
@@ -172,10 +178,14 @@ func (s *Side) fill(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSite, *R
 	return nil, Classify(err)
 }
 
+// accept connects a queue pair through rdma_cm, and tells the dialler that it is ready.
 func accept(a *attempt, r *rdma.Request) error {
 	_, mtu, _ := wire.ParseRequest(r.Data())
 	qp, err := r.QueuePair()
-	if err = a.adopt(qp, err); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := a.adopt(qp); err != nil {
 		return err
 	}
 	if err := qp.Accept(a.ctx, mtu); err != nil {
@@ -184,13 +194,17 @@ func accept(a *attempt, r *rdma.Request) error {
 	return a.lines.Send(&wire.Line{Ready: &wire.Ready{}})
 }
 
+// join connects a queue pair without rdma_cm, to the one that pair describes.
 func (s *Side) join(a *attempt, pair *wire.Pair, token []byte, sites []rdma.LocalSite) error {
 	if pair == nil || subtle.ConstantTimeCompare(pair.Token, token) != 1 || pair.Site < 0 || pair.Site >= len(sites) {
 		return &Refusal{Code: Incompatible, Err: errOutOfTurn}
 	}
 	peer := fromWire(pair.Identity)
 	qp, self, err := s.Host.QueuePairAt(sites[pair.Site], peer.Site, s.Options)
-	if err = a.adopt(qp, err); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := a.adopt(qp); err != nil {
 		return err
 	}
 	if err := qp.Join(peer); err != nil {

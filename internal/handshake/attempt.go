@@ -13,26 +13,28 @@ import (
 var errOutOfTurn = errors.New("the peer's handshake has a line out of turn")
 
 // An attempt is the part of a handshake between the offer and the verdicts. It
-// reads the peer's lines throughout, so that a no ends any wait on RDMA.
+// reads the peer's lines throughout, so that a refusal ends any wait on RDMA.
 type attempt struct {
-	ctx    context.Context // of the steps on RDMA
+	ctx    context.Context // It bounds the steps on RDMA.
 	lines  Lines
-	step   chan *wire.Line // the one line that may come before the verdict
+	step   chan *wire.Line // It carries the one line that may come before the verdict.
 	link   *engine.Link
 	cancel func()
 
-	heard   chan struct{} // closed once these are set
-	verdict *Refusal
+	// heard is closed once verdict and err are set.
+	heard   chan struct{}
+	verdict *Refusal // It is nil if the peer said yes.
 	err     error
 }
 
-func begin(ctx context.Context, lines Lines, timeout time.Duration) *attempt {
+func beginAttempt(ctx context.Context, lines Lines, timeout time.Duration) *attempt {
 	ctx, stop := context.WithTimeout(ctx, timeout)
 	ctx, cancel := context.WithCancelCause(ctx)
 	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, 1), cancel: stop, heard: make(chan struct{})}
 	go func() {
 		defer close(a.heard)
-		if a.verdict, a.err = a.awaitVerdict(); a.err != nil {
+		a.verdict, a.err = a.awaitVerdict()
+		if a.err != nil {
 			cancel(a.err)
 		} else if a.verdict != nil {
 			cancel(a.verdict)
@@ -57,22 +59,21 @@ func (a *attempt) awaitVerdict() (*Refusal, error) {
 }
 
 // adopt makes qp the attempt's link, in place of any earlier one.
-func (a *attempt) adopt(qp *rdma.QueuePair, err error) error {
-	if a.drop(); err == nil {
-		a.link, err = engine.NewLink(qp)
-	}
+func (a *attempt) adopt(qp *rdma.QueuePair) (err error) {
+	a.closeLink()
+	a.link, err = engine.NewLink(qp)
 	return err
 }
 
-func (a *attempt) drop() {
+func (a *attempt) closeLink() {
 	if a.link != nil {
 		a.link.Close()
 		a.link = nil
 	}
 }
 
-// gaveUp says why the attempt's time is over.
-func (a *attempt) gaveUp(waitingFor string) error {
+// waitError says why the attempt's context ended during a wait.
+func (a *attempt) waitError(waitingFor string) error {
 	if err := context.Cause(a.ctx); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
@@ -80,6 +81,7 @@ func (a *attempt) gaveUp(waitingFor string) error {
 		Hint: `check that firewalls pass UDP 4791 for RoCE, or the RDMA port for iWARP; run "verbline doctor" with the peer's address`}
 }
 
+// awaitPeer waits for the peer's verdict. A link that fails meanwhile is closed at once.
 func (a *attempt) awaitPeer() {
 	if a.link != nil {
 		a.link.Await(a.heard)
@@ -88,25 +90,26 @@ func (a *attempt) awaitPeer() {
 }
 
 // conclude sends this side's verdict, which is a yes if failure is nil, and waits
-// for the peer's. It is never assumed: an error leaves the socket of no use.
+// for the peer's. Without that verdict the two sides might disagree, so after an
+// error the socket must be closed.
 func (a *attempt) conclude(failure error, peer wire.Terms) (Outcome, error) {
 	defer a.cancel()
 	own := Classify(failure)
 	err := a.lines.Send(&wire.Line{Verdict: &wire.Verdict{Refusal: Explain(failure)}})
 	if own != nil {
-		a.drop()
+		a.closeLink()
 	}
 	if err == nil {
 		a.awaitPeer()
 		err = a.err
 	}
 	if err != nil {
-		a.drop()
+		a.closeLink()
 		return Outcome{}, err
 	}
-	refusal := better(own, a.verdict)
+	refusal := moreTelling(own, a.verdict)
 	if refusal != nil {
-		a.drop()
+		a.closeLink()
 	}
 	return Outcome{Link: a.link, Refusal: refusal, Peer: peer}, nil
 }

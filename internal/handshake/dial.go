@@ -15,20 +15,20 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// portTries allows for iWARP, where the local port that rdma_cm picks may be
-// taken by a TCP socket.
+// portTries is how often to try one endpoint. On iWARP the local port that rdma_cm
+// picks may be taken by a TCP socket.
 const portTries = 8
 
 // A Call is what one side knows of a connection. Only a dialler sets Timeout and Insist.
 type Call struct {
-	Local, Remote netip.AddrPort // of the socket
-	Timeout       time.Duration  // of the steps on RDMA
-	Messages      bool
-	Again         bool // payload is flowing on the socket meanwhile
-	Insist        bool // try even a path that failed recently
+	Local, Remote netip.AddrPort // These are the socket's addresses.
+	Timeout       time.Duration  // Timeout bounds the steps on RDMA.
+	Messages      bool           // Messages is set for a message connection.
+	Again         bool           // Again is set after a failover, when the socket carries payload too.
+	Insist        bool           // Insist tries even a path that failed recently.
 }
 
-// CallOn returns the call on socket.
+// CallOn describes the connection that socket carries.
 func CallOn(socket net.Conn, messages bool) Call {
 	return Call{Local: AddrPort(socket.LocalAddr()), Remote: AddrPort(socket.RemoteAddr()), Timeout: DialTimeout, Messages: messages}
 }
@@ -58,44 +58,47 @@ func (s *Side) Dial(ctx context.Context, lines Lines, call Call) (Outcome, error
 		return Outcome{Refusal: cmp.Or(s.Unable(), peerRefusal(offer.Refusal)), Peer: offer.Terms}, nil
 	}
 
-	d := dial{Side: s, Call: call, attempt: begin(ctx, lines, call.Timeout), offer: offer, options: s.Options, tried: map[netip.Addr]*Refusal{}}
+	d := dial{Side: s, Call: call, attempt: beginAttempt(ctx, lines, call.Timeout), offer: offer, options: s.Options, tried: map[netip.Addr]*Refusal{}}
 	d.options.TrafficClass = cmp.Or(d.options.TrafficClass, offer.TrafficClass)
 	failure := d.run()
 	decided := time.Now()
 	outcome, err := d.conclude(failure, offer.Terms)
-	if err != nil || time.Since(decided) > fairTimeout {
-		return outcome, err // A server that was stopped says nothing about the paths to its host.
+	if err != nil || time.Since(decided) > minTimeToJudge {
+		return outcome, err // A paused server says nothing about the paths to its host.
 	}
 	if d.via.IsValid() && (outcome.Refusal == nil || outcome.Refusal.Code == Path) {
 		d.tried[d.via] = outcome.Refusal
 	}
-	d.remember()
+	d.rememberPaths()
 	return outcome, nil
 }
 
+// A dial is the dialler's state from the offer to the verdicts.
 type dial struct {
 	*Side
 	Call
 	*attempt
 	offer   *wire.Offer
 	options rdma.Options
-	via     netip.Addr              // the last address that was given time to answer
-	tried   map[netip.Addr]*Refusal // nil for a path that works
+	via     netip.Addr              // This is the last address that was given time to answer.
+	tried   map[netip.Addr]*Refusal // It holds each path's result, which is nil if the path works.
 }
 
-// A path is an address as one host offered it, so that no host can spoil another's.
+// A path is an RDMA address together with the host that offered it, so that no host
+// can get another's address remembered as dead.
 type path struct{ host, offered netip.Addr }
 
-// remember notes the paths that failed, unless the dial was too hurried to judge them.
-func (d *dial) remember() {
+// rememberPaths notes the paths that failed, unless the dial was too hurried to judge them.
+func (d *dial) rememberPaths() {
 	for addr, refusal := range d.tried {
-		if refusal == nil || d.Timeout >= fairTimeout {
+		if refusal == nil || d.Timeout >= minTimeToJudge {
 			d.deadPaths.Put(path{d.Remote.Addr(), addr}, refusal)
 		}
 	}
 }
 
-func (d *dial) recall(addr netip.Addr) *Refusal {
+// recentFailure returns why addr failed recently, or nil if it should be tried.
+func (d *dial) recentFailure(addr netip.Addr) *Refusal {
 	if d.Insist {
 		return nil
 	}
@@ -111,8 +114,8 @@ func (d *dial) run() error {
 	}
 	err := d.connect()
 	if err == nil {
-		// On soft-iWARP a proof that is sent before this can lie unread.
-		_, err = d.ready()
+		// On soft-iWARP a proof that is sent before the peer is ready can stay unread.
+		_, err = d.awaitReady()
 	} else if d.ctx.Err() == nil && !d.via.IsValid() {
 		err = d.connectByHand(err)
 	}
@@ -171,13 +174,14 @@ func (d *dial) candidates() []wire.Endpoint {
 // hide the next.
 func (d *dial) try(endpoint wire.Endpoint, last bool) error {
 	addr := endpoint.Addr.Addr()
-	if refusal := d.recall(addr); refusal != nil {
+	if refusal := d.recentFailure(addr); refusal != nil {
 		return refusal
 	}
 	ctx := d.ctx
-	if by, _ := ctx.Deadline(); !last {
+	if !last {
+		deadline, _ := ctx.Deadline()
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, time.Until(by)/2)
+		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
 		defer cancel()
 	}
 	err := d.connectTo(ctx, endpoint)
@@ -198,15 +202,20 @@ func (d *dial) connectTo(ctx context.Context, endpoint wire.Endpoint) error {
 			Hint: "only one of the two devices speaks iWARP; set both to the same protocol"}
 		qp.Close()
 	}
-	if err = d.adopt(qp, err); err != nil {
+	if err != nil {
+		d.closeLink()
+		return err
+	}
+	if err := d.adopt(qp); err != nil {
 		return err
 	}
 	d.via = addr
 	return qp.Connect(ctx, wire.AppendRequest(nil, d.offer.Token, qp.Port().MTU), endpoint.MTU)
 }
 
-// connectByHand returns otherwise if the two hosts have no sites in common.
-func (d *dial) connectByHand(otherwise error) error {
+// connectByHand connects without rdma_cm. If no local site reaches one of the
+// peer's, it returns cmErr, which says why rdma_cm was of no use.
+func (d *dial) connectByHand(cmErr error) error {
 	for i, site := range d.offer.Sites {
 		for _, local := range d.localSites() {
 			if local.Reaches(rdma.Site(site)) && d.allows(site.GID) {
@@ -214,23 +223,26 @@ func (d *dial) connectByHand(otherwise error) error {
 			}
 		}
 	}
-	return otherwise
+	return cmErr
 }
 
 func (d *dial) pair(local rdma.LocalSite, site int) error {
 	peer := rdma.Site(d.offer.Sites[site])
-	if refusal := d.recall(peer.GID); refusal != nil {
+	if refusal := d.recentFailure(peer.GID); refusal != nil {
 		return refusal
 	}
 	qp, self, err := d.Host.QueuePairAt(local, peer, d.options)
-	if err = d.adopt(qp, err); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := d.adopt(qp); err != nil {
 		return err
 	}
 	d.via = peer.GID
 	if err := d.lines.Send(&wire.Line{Pair: &wire.Pair{Token: d.offer.Token, Site: site, Identity: toWire(self)}}); err != nil {
 		return err
 	}
-	ready, err := d.ready()
+	ready, err := d.awaitReady()
 	if err != nil {
 		return err
 	}
@@ -240,7 +252,7 @@ func (d *dial) pair(local rdma.LocalSite, site int) error {
 	return qp.Join(fromWire(*ready.Identity))
 }
 
-func (d *dial) ready() (*wire.Ready, error) {
+func (d *dial) awaitReady() (*wire.Ready, error) {
 	select {
 	case line := <-d.step:
 		if line.Ready == nil {
@@ -248,6 +260,6 @@ func (d *dial) ready() (*wire.Ready, error) {
 		}
 		return line.Ready, nil
 	case <-d.ctx.Done():
-		return nil, d.gaveUp("the peer's queue pair")
+		return nil, d.waitError("the peer's queue pair")
 	}
 }

@@ -22,6 +22,7 @@ type Lines interface {
 	Receive() (*wire.Line, error)
 }
 
+// words returns the word that starts each of this side's lines, and the peer's.
 func words(dialler bool) (own, peer string) {
 	if dialler {
 		return wire.DiallerWord, wire.ListenerWord
@@ -34,7 +35,7 @@ type Socket struct {
 	Conn    net.Conn
 	Dialler bool
 
-	greeted bool // the word of the next line has been read
+	greeted bool // Greeting has already taken the first word of the next line.
 }
 
 // Greeting waits until it can tell whether the peer speaks verbline. If not, the
@@ -55,12 +56,13 @@ func (s *Socket) Greeting() ([]byte, error) {
 }
 
 // GreetingWithin is [Socket.Greeting] under a read deadline, which it leaves set.
-func (s *Socket) GreetingWithin(patience time.Duration) (seen []byte, err error) {
-	// If it was this process that stood still, the deadline passes with the greeting
-	// already here. So it looks once more.
-	for _, wait := range []time.Duration{patience - patience/10, patience / 10} {
+func (s *Socket) GreetingWithin(timeout time.Duration) (seen []byte, err error) {
+	// If this process was paused, the deadline may pass although the greeting has
+	// arrived. A second, short wait finds it.
+	for _, wait := range []time.Duration{timeout - timeout/10, timeout / 10} {
 		_ = s.Conn.SetReadDeadline(time.Now().Add(wait)) // On a closed socket the read fails too.
-		if seen, err = s.Greeting(); len(seen) > 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
+		seen, err = s.Greeting()
+		if len(seen) > 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
 			break
 		}
 	}
@@ -112,8 +114,8 @@ func AddrPort(addr net.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(ap.Addr().Unmap().WithZone(""), ap.Port())
 }
 
-// An Inbox holds the lines that an engine has received. No handshake has more of
-// them under way than it has room for.
+// An Inbox holds the handshake lines that an engine has received. It has room for
+// all that a peer may send without waiting for an answer.
 type Inbox struct {
 	dialler bool
 	lines   chan *wire.Line
@@ -122,7 +124,7 @@ type Inbox struct {
 // NewInbox returns the inbox of one side.
 func NewInbox(dialler bool) Inbox { return Inbox{dialler, make(chan *wire.Line, 3)} }
 
-// Line is that of an [engine.Owner].
+// Line decodes and queues a line, for an [engine.Owner].
 func (in Inbox) Line(encoded []byte) error {
 	_, word := words(in.dialler)
 	line, err := wire.ReadLine(bytes.NewReader(encoded), word)

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// peek returns up to n of the next bytes once enough accepts them, and leaves
-// them in the socket. Its errors are those of Read.
+// peek returns up to n of the next bytes, and leaves them in the socket. It waits
+// for more until enough returns true. Its errors are those of Read.
 func peek(c net.Conn, n int, enough func(seen string) bool) (seen string, err error) {
 	tcp, ok := c.(*net.TCPConn)
 	if !ok {
@@ -29,13 +29,15 @@ func peek(c net.Conn, n int, enough func(seen string) bool) (seen string, err er
 		seen = string(buffer[:max(n, 0)])
 		return !errors.Is(recvErr, unix.EAGAIN) && (n <= 0 || enough(seen))
 	})
-	if op := new(net.OpError); errors.As(err, &op) {
+	var op *net.OpError
+	switch {
+	case errors.As(err, &op):
 		err = op.Err
-	} else if recvErr != nil {
+	case recvErr != nil:
 		err = os.NewSyscallError("read", recvErr)
-	} else if n == 0 {
+	case n == 0:
 		return "", io.EOF
-	} else {
+	default:
 		return seen, nil
 	}
 	return "", &net.OpError{Op: "read", Net: c.LocalAddr().Network(), Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}

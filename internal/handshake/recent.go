@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// rememberFor spares all but one dial in that time the wait for a failure.
+	// rememberFor is how long later dials are spared the wait for a known failure.
 	rememberFor = 30 * time.Second
 
 	maxRemembered = 4096
@@ -16,10 +16,10 @@ const (
 // Recent remembers refusals for a while. The zero value is ready to use.
 type Recent[K comparable] struct {
 	mu    sync.Mutex
-	known map[K]memory
+	known map[K]recentRefusal
 }
 
-type memory struct {
+type recentRefusal struct {
 	refusal *Refusal
 	until   time.Time
 }
@@ -45,10 +45,10 @@ func (r *Recent[K]) Put(key K, refusal *Refusal) {
 	}
 	now := time.Now()
 	if len(r.known) >= maxRemembered {
-		maps.DeleteFunc(r.known, func(_ K, m memory) bool { return now.After(m.until) })
+		maps.DeleteFunc(r.known, func(_ K, m recentRefusal) bool { return now.After(m.until) })
 	}
 	if r.known == nil || len(r.known) >= maxRemembered {
-		r.known = map[K]memory{}
+		r.known = map[K]recentRefusal{}
 	}
-	r.known[key] = memory{refusal, now.Add(rememberFor)}
+	r.known[key] = recentRefusal{refusal, now.Add(rememberFor)}
 }

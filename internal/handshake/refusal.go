@@ -32,7 +32,7 @@ var codes = []Code{Disabled, NoLibrary, NoDevice, PortDown, NoRoute, Memory, Dev
 // A Refusal is why RDMA is not used.
 type Refusal struct {
 	Code Code
-	Peer bool // it was the peer that found this
+	Peer bool // Peer is set if the other side found the cause.
 	Err  error
 }
 
@@ -49,7 +49,7 @@ func Classify(err error) *Refusal {
 		return slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
 	}
 	refusal = &Refusal{Code: Device, Err: err}
-	var told engine.PeerError
+	var fromPeer engine.PeerError
 	switch {
 	case is(rdma.ErrNoLibrary):
 		refusal.Code = NoLibrary
@@ -64,15 +64,16 @@ func Classify(err error) *Refusal {
 	case is(rdma.ErrUnreachable, rdma.ErrRejected, rdma.ErrDisconnected, engine.ErrSilentPath),
 		errors.As(err, new(*rdma.CompletionError)):
 		refusal.Code = Path
-	case errors.As(err, &told):
-		if refusal.Code, refusal.Peer = Code(told.Code), true; !slices.Contains(codes, refusal.Code) {
+	case errors.As(err, &fromPeer):
+		refusal.Code, refusal.Peer = Code(fromPeer.Code), true
+		if !slices.Contains(codes, refusal.Code) {
 			refusal.Code = Incompatible
 		}
 	}
 	return refusal
 }
 
-// Explain returns err as the peer is told it, or nil if err is nil.
+// Explain returns err in the form that is sent to the peer, or nil if err is nil.
 func Explain(err error) *wire.Reason {
 	if err == nil {
 		return nil
@@ -88,9 +89,9 @@ func peerRefusal(r *wire.Reason) *Refusal {
 	return Classify(engine.PeerError(*r))
 }
 
-// better picks the better of two refusals, either of which may be nil. When
+// moreTelling picks the refusal that is nearer the cause; either may be nil. When
 // one side's device fails, all that the other sees is a dead path.
-func better(own, peer *Refusal) *Refusal {
+func moreTelling(own, peer *Refusal) *Refusal {
 	if own == nil || peer != nil && own.Code == Path && peer.Code != Path {
 		return peer
 	}

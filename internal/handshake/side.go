@@ -13,14 +13,16 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// Time allowed for the steps on RDMA. The listener outlasts the dialler, which
+// These bound the steps on RDMA. The listener waits longer than the dialler, which
 // knows better what went wrong.
 const (
 	DialTimeout   = 5 * time.Second
 	answerTimeout = 8 * time.Second
-
-	fairTimeout = time.Second
 )
+
+// minTimeToJudge is the least time that a path must be given before it is remembered
+// as dead. A server whose verdict takes longer than this is assumed to have paused.
+const minTimeToJudge = time.Second
 
 // Settings are what a Transport's Config says about handshakes.
 type Settings struct {
@@ -32,8 +34,8 @@ type Settings struct {
 
 	Disabled, Strict, BypassProxy bool
 
-	// ByHand does without rdma_cm, and so tries on RoCE what InfiniBand needs
-	// when it has no IPoIB.
+	// ByHand connects queue pairs without rdma_cm. Tests set it to try on RoCE
+	// what InfiniBand needs when it has no IPoIB.
 	ByHand bool
 }
 
@@ -44,7 +46,7 @@ type Side struct {
 
 	mu       sync.Mutex
 	listener *rdma.Listener
-	users    int // of the listener
+	users    int // It counts the calls of Listen that have not been stopped.
 	expected map[[wire.TokenSize]byte]chan<- *rdma.Request
 
 	sitesMu sync.Mutex
@@ -57,7 +59,7 @@ type Outcome struct {
 	Link     *engine.Link
 	Refusal  *Refusal
 	Peer     wire.Terms
-	Mismatch bool // one side wants a stream and the other messages, so TCP is no help
+	Mismatch bool // One side wants a stream and the other messages, so TCP is no help.
 }
 
 // Unable returns why this side can have no RDMA with any peer, or nil.

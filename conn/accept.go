@@ -12,9 +12,10 @@ import (
 	"github.com/verbline/verbline/internal/wire"
 )
 
-// How long a client may be silent before it is taken for one that waits for the
-// server's greeting. For a stream that outlasts one retransmission. Where such a
-// client can only be turned away, a late hello matters more.
+// A client that is silent for this long is assumed to have no verbline, and to be
+// waiting for the server to speak first. The limit for a stream outlasts one
+// retransmission. A message listener can only turn such a client away, so it waits
+// longer for a late hello.
 const (
 	helloWithin        = 250 * time.Millisecond
 	messageHelloWithin = 3 * time.Second
@@ -23,22 +24,22 @@ const (
 var errPlainClient = &handshake.Refusal{Code: handshake.PlainPeer,
 	Err: errors.New("the client sent no verbline hello: it has no verbline, no RDMA device, or the mode TCPOnly")}
 
-// welcome conducts the listener's handshake, and takes over socket.
-func (t *Transport) welcome(ctx context.Context, socket net.Conn, messages bool) (net.Conn, error) {
+// handshakeAsListener conducts the listener's handshake, and takes over socket.
+func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, messages bool) (net.Conn, error) {
 	t.keepAlive(socket)
-	patience := helloWithin
+	greetingTimeout := helloWithin
 	if messages {
-		patience = messageHelloWithin
+		greetingTimeout = messageHelloWithin
 	} else if t.side.Strict {
-		patience = handshakeWithin
+		greetingTimeout = handshakeWithin
 	}
 
 	var seen []byte
 	var silent bool
-	outcome, err := guard(ctx, socket, func() (outcome handshake.Outcome, err error) {
+	outcome, err := closeOnCancel(ctx, socket, func() (outcome handshake.Outcome, err error) {
 		lines := &handshake.Socket{Conn: socket}
 		began := time.Now()
-		seen, err = lines.GreetingWithin(patience)
+		seen, err = lines.GreetingWithin(greetingTimeout)
 		silent = errors.Is(err, os.ErrDeadlineExceeded)
 		if silent || errors.Is(err, wire.ErrNotVerbline) || errors.Is(err, io.EOF) {
 			if messages {
@@ -64,16 +65,16 @@ func (t *Transport) welcome(ctx context.Context, socket net.Conn, messages bool)
 	case outcome.Refusal != errPlainClient || t.side.Strict:
 		return t.establish(socket, outcome, role{messages: messages})
 	case silent && len(seen) == 0:
-		return t.plain(socket, errPlainClient, nil, wire.DiallerWord)
+		return t.newPlainConn(socket, errPlainClient, nil, wire.DiallerWord)
 	}
-	return t.plain(socket, errPlainClient, seen, "")
+	return t.newPlainConn(socket, errPlainClient, seen, "")
 }
 
-// turnAway tells a client without a hello that this is no place for a stream.
+// turnAway tells a client that sent no hello that this listener serves only messages.
 func turnAway(socket net.Conn) error {
 	_ = socket.SetDeadline(time.Now().Add(helloWithin))
 	if _, err := io.WriteString(socket, wire.NotAStream); err == nil {
-		// Closing with bytes unread would send a reset, which can overtake the words.
+		// Closing with bytes unread would send a reset, which can overtake the text.
 		_, _ = io.Copy(io.Discard, socket)
 	}
 	return ErrMismatch
