@@ -33,6 +33,9 @@ linters:
         text: Close\w*` is not checked
       - linters: [errcheck]
         source: '^\s*defer .*\.Close\(\)'
+      - linters: [staticcheck]
+        path: (_test\.go|^internal/testbed/.*)$
+        text: "SA1019: .* exported only for verbline's own tests"
 
 formatters:
   enable:

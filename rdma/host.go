@@ -44,7 +44,9 @@ func System() *Host { return system() }
 
 var system = sync.OnceValue(func() *Host { return newHost(sync.OnceValues(verbs.System), 0) })
 
-// NewHost returns a Host on another driver. Only verbline's own tests have one.
+// NewHost returns a Host on a simulated device.
+//
+// Deprecated: It is exported only for verbline's own tests. Use [System].
 func NewHost(driver verbs.Driver) *Host {
 	return newHost(func() (verbs.Driver, error) { return driver, nil }, 0)
 }
