@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/rdma"
@@ -47,7 +48,7 @@ var replacer = testbed.NewRole("replacer", func(args []string) error {
 	fabric := simdev.NewFabric()
 	newTransport := func() (*conn.Transport, error) {
 		if args[0] == "" {
-			return conn.NewTransportOn(rdma.NewHost(fabric.NewHost(simdev.MLX5())), conn.Config{})
+			return rig.NewTransportOn(rdma.NewHost(fabric.NewHost(simdev.MLX5())), conn.Config{})
 		}
 		return conn.NewTransport(conn.Config{Device: args[0]})
 	}

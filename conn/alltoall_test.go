@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbline/verbline/bench"
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -20,12 +21,12 @@ func TestF4AllToAllOn128RanksStaysOnRDMA(t *testing.T) {
 	plan := bench.Plan{
 		Benchmark: "alltoall", Ranks: 128, MinSize: 1024, MaxSize: 1024, Iterations: 1, Warmup: -1, Check: true, Timeout: testbed.Patience,
 	}
-	fabric := newFabric(t)
+	fabric := rig.NewFabric(t)
 	var ranks []*conn.Transport
 	for range plan.Ranks {
 		host := fabric.NewHost(simdev.QIB())
 		host.SetLockLimit(8 << 20)
-		ranks = append(ranks, newParty(t, host, conn.Config{Mode: conn.RequireRDMA}).Transport)
+		ranks = append(ranks, rig.NewParty(t, host, conn.Config{Mode: conn.RequireRDMA}).Transport)
 	}
 	l, err := ranks[0].Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)

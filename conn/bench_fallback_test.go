@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
@@ -18,14 +19,14 @@ import (
 func BenchmarkFallback(b *testing.B) {
 	for name, turn := range map[string]func(client, server net.Conn) func(){
 		"64B-latency": func(client, server net.Conn) func() {
-			start(func() error { return echo(server, 64) })
+			rig.Start(func() error { return echo(server, 64) })
 			buffer := make([]byte, 64)
 			return func() { roundTrips(b, client, buffer, 50) }
 		},
 		"1MiB-bandwidth": func(client, server net.Conn) func() {
 			out, in := make([]byte, MiB), make([]byte, MiB)
 			return func() {
-				sent := start(func() error { _, err := client.Write(out); return err })
+				sent := rig.Start(func() error { _, err := client.Write(out); return err })
 				_, err := io.ReadFull(server, in)
 				require.NoError(b, err)
 				require.NoError(b, sent())
@@ -34,9 +35,9 @@ func BenchmarkFallback(b *testing.B) {
 	} {
 		b.Run(name, func(b *testing.B) {
 			// The kernel tunes each socket's buffers as luck has it, so one pair says little.
-			r, pairs := onDevice(b, "", conn.Config{Mode: conn.TCPOnly}), make([][2]func(), 31)
+			r, pairs := rig.OnDevice(b, "", conn.Config{Mode: conn.TCPOnly}), make([][2]func(), 31)
 			for i := range pairs {
-				pairs[i] = [2]func(){turn(r.pair()), turn(socketPair(b))}
+				pairs[i] = [2]func(){turn(r.Pair()), turn(socketPair(b))}
 			}
 			var ratios []float64
 			for b.Loop() {

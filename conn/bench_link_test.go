@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -18,10 +19,10 @@ import (
 // can have. Processors take no time there, so it shows the waits for round trips
 // and registrations alone. Run it with -v for the figures.
 func TestSimulatedLinkIsKeptFull(t *testing.T) {
-	for _, profile := range devices(simdev.MLX5(), simdev.QedrRoCE()) {
+	for _, profile := range rig.Devices(simdev.MLX5(), simdev.QedrRoCE()) {
 		for name, load := range map[string]struct {
 			size  int
-			start func(*bubble, int) (send, receive func() error)
+			start func(*rig.Bubble, int) (send, receive func() error)
 		}{
 			"32 KiB writes":             {32 * KiB, linkWrites},
 			"1 MiB writes":              {MiB, linkWrites},
@@ -29,7 +30,7 @@ func TestSimulatedLinkIsKeptFull(t *testing.T) {
 			"1 MiB messages in buffers": {MiB, linkMessages(true)},
 		} {
 			t.Run(profile.Name+"/"+name, func(t *testing.T) {
-				inBubble(t, profile, strict, func(b *bubble) {
+				rig.InBubble(t, profile, rig.Strict, func(b *rig.Bubble) {
 					send, receive := load.start(b, load.size)
 					share, registrations := fillLink(b, load.size, send, receive)
 					t.Logf("%.1f%% of the link", 100*share)
@@ -41,22 +42,22 @@ func TestSimulatedLinkIsKeptFull(t *testing.T) {
 	}
 }
 
-func fillLink(b *bubble, size int, send, receive func() error) (share float64, registrations int) {
+func fillLink(b *rig.Bubble, size int, send, receive func() error) (share float64, registrations int) {
 	move := func(bytes int) {
 		repeat := func(f func() error) func() error {
-			return func() error { return inParallel(bytes/size, 1, func(int) error { return f() }) }
+			return func() error { return rig.InParallel(bytes/size, 1, func(int) error { return f() }) }
 		}
-		require.NoError(b, all(repeat(send), repeat(receive)))
+		require.NoError(b, rig.All(repeat(send), repeat(receive)))
 	}
-	registered := func() int { return b.client.sim.Count("Register") + b.server.sim.Count("Register") }
+	registered := func() int { return b.Client.Sim.Count("Register") + b.Server.Sim.Count("Register") }
 
 	// A registration that sleeps holds a mutex, and whoever waits for that stops the
 	// clock. So they are free until the steady state, which must have none.
 	link := simdev.Link{Latency: 5 * time.Microsecond, BitsPerSecond: 100e9}
-	b.fabric.SetLink(link)
+	b.Fabric.SetLink(link)
 	move(8 * MiB)
 	link.RegisterBase, link.RegisterPerByte = 20*time.Microsecond, 0.06
-	b.fabric.SetLink(link)
+	b.Fabric.SetLink(link)
 
 	const bytes = 16 * MiB
 	began, before := time.Now(), registered()
@@ -64,21 +65,21 @@ func fillLink(b *bubble, size int, send, receive func() error) (share float64, r
 	return 8 * bytes / time.Since(began).Seconds() / float64(link.BitsPerSecond), registered() - before
 }
 
-func linkWrites(b *bubble, size int) (send, receive func() error) {
-	client, server := b.connect(b.client)
+func linkWrites(b *rig.Bubble, size int) (send, receive func() error) {
+	client, server := b.Connect(b.Client)
 	out, in := make([]byte, size), make([]byte, size)
 	return func() error { _, err := client.Write(out); return err },
 		func() error { _, err := io.ReadFull(server, in); return err }
 }
 
-func linkMessages(inBuffers bool) func(*bubble, int) (send, receive func() error) {
-	return func(b *bubble, size int) (send, receive func() error) {
+func linkMessages(inBuffers bool) func(*rig.Bubble, int) (send, receive func() error) {
+	return func(b *rig.Bubble, size int) (send, receive func() error) {
 		ctx := b.Context()
 		near, far := testbed.Sockets(0)
 		var client, server *conn.MessageConn
-		require.NoError(b, all(
-			func() (err error) { client, err = b.client.MessageClient(ctx, near); return err },
-			func() (err error) { server, err = b.server.MessageServer(ctx, far); return err },
+		require.NoError(b, rig.All(
+			func() (err error) { client, err = b.Client.MessageClient(ctx, near); return err },
+			func() (err error) { server, err = b.Server.MessageServer(ctx, far); return err },
 		))
 		if !inBuffers {
 			out, in := make([]byte, size), make([]byte, size)
@@ -86,7 +87,7 @@ func linkMessages(inBuffers bool) func(*bubble, int) (send, receive func() error
 				func() error { _, err := server.ReceiveInto(ctx, in); return err }
 		}
 		send = func() error {
-			body, err := b.client.Alloc(size)
+			body, err := b.Client.Alloc(size)
 			return errors.Join(err, client.SendBuffer(ctx, nil, body))
 		}
 		return send, func() error {

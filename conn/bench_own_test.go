@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -16,9 +17,9 @@ import (
 func BenchmarkOwnWork(b *testing.B) {
 	b.Run("device", bareMessages)
 	b.Run("conn", func(b *testing.B) {
-		cfg := strict
+		cfg := rig.Strict
 		cfg.Spin = -1
-		from, to := simulate(b, simdev.MLX5(), cfg).pair()
+		from, to := rig.Simulate(b, simdev.MLX5(), cfg).Pair()
 		buffer := make([]byte, 64)
 		b.ReportAllocs()
 		for b.Loop() {
@@ -72,7 +73,7 @@ func (e *bareEnd) connect(b *testing.B, peer *bareEnd) {
 }
 
 func bareMessages(b *testing.B) {
-	fabric := newFabric(b)
+	fabric := rig.NewFabric(b)
 	from, to := newBareEnd(b, fabric.NewHost(simdev.MLX5())), newBareEnd(b, fabric.NewHost(simdev.MLX5()))
 	from.connect(b, to)
 	to.connect(b, from)

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -59,8 +60,8 @@ var pingpongSizes = []int{64, 4 * KiB, 32 * KiB, MiB}
 func BenchmarkSimulatedPingpong(b *testing.B) {
 	for _, size := range pingpongSizes {
 		b.Run(strconv.Itoa(size), func(b *testing.B) {
-			client, server := simulate(b, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Spin: -1}).pair()
-			start(func() error { return echo(server, size) })
+			client, server := rig.Simulate(b, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Spin: -1}).Pair()
+			rig.Start(func() error { return echo(server, size) })
 			pingpong(b, client, size)
 		})
 	}
@@ -81,7 +82,7 @@ var echoServer = testbed.NewRole("echo server", func(args []string) error {
 	fmt.Println(l.Addr())
 	go func() {
 		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
-			start(func() error { return echo(c, size) })
+			rig.Start(func() error { return echo(c, size) })
 		}
 	}()
 	_, err = io.Copy(io.Discard, os.Stdin)
@@ -89,11 +90,11 @@ var echoServer = testbed.NewRole("echo server", func(args []string) error {
 })
 
 // dialEcho returns n connections to a new echoing process.
-func dialEcho(b *testing.B, device string, size, n int) (*party, []net.Conn) {
+func dialEcho(b *testing.B, device string, size, n int) (*rig.Party, []net.Conn) {
 	address := echoServer.Start(b, device, strconv.Itoa(size)).Line()
-	p := newParty(b, nil, conn.Config{Mode: conn.RequireRDMA, Device: device})
+	p := rig.NewParty(b, nil, conn.Config{Mode: conn.RequireRDMA, Device: device})
 	conns := make([]net.Conn, n)
-	require.NoError(b, inParallel(n, 8, func(i int) (err error) {
+	require.NoError(b, rig.InParallel(n, 8, func(i int) (err error) {
 		conns[i], err = p.DialContext(context.Background(), "tcp", address)
 		return err
 	}))
@@ -121,7 +122,7 @@ func BenchmarkDevicePingpong(b *testing.B) {
 func BenchmarkDeviceMessageIsWaiting(b *testing.B) {
 	for _, device := range testbed.Devices(b) {
 		b.Run(device, func(b *testing.B) {
-			from, to := onDevice(b, device, strict).pair()
+			from, to := rig.OnDevice(b, device, rig.Strict).Pair()
 			buffer, calls := make([]byte, 64), runtime.NumCgoCall()
 			for b.Loop() {
 				_, err := from.Write(buffer)

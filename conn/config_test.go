@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 )
 
@@ -56,7 +57,7 @@ func TestBadVariableNamesItselfAndWhatIsAllowed(t *testing.T) {
 			renewDefault(t, c.name, c.value)
 			_, newErr := conn.NewTransport(conn.Config{})
 			_, listenErr := conn.Listen("tcp", "127.0.0.1:0")
-			_, dialErr := conn.Dial("tcp", listenPlain(t).Addr().String())
+			_, dialErr := conn.Dial("tcp", rig.ListenPlain(t).Addr().String())
 			for _, err := range []error{newErr, listenErr, dialErr} {
 				assert.ErrorContains(t, err, c.name)
 				assert.ErrorContains(t, err, `"`+c.value+`"`)
@@ -75,56 +76,56 @@ func renewDefault(t *testing.T, name, value string) {
 
 func TestVariableSwitchesOffTheDefaultTransport(t *testing.T) {
 	renewDefault(t, "VERBLINE_MODE", "tcp")
-	c, err := conn.Dial("tcp", listenPlain(t).Addr().String())
+	c, err := conn.Dial("tcp", rig.ListenPlain(t).Addr().String())
 	require.NoError(t, err)
-	assert.Equal(t, conn.ReasonDisabled, fallbackOf(t, c).Reason)
+	assert.Equal(t, conn.ReasonDisabled, rig.FallbackOf(t, c).Reason)
 	assert.Equal(t, 1, conn.Default().Stats().TCPConns)
 }
 
 func TestModeVariable(t *testing.T) {
 	for _, value := range []string{"tcp", "TCP", " Tcp\t"} {
 		t.Setenv("VERBLINE_MODE", value)
-		r := simulate(t, simdev.MLX5(), conn.Config{})
-		a, _ := r.pair()
-		assert.Equal(t, conn.ReasonDisabled, fallbackOf(t, a).Reason)
-		r.server.Stats()
-		assert.Zero(t, r.client.sim.Calls()+r.server.sim.Calls(), "the devices are left alone")
+		r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
+		a, _ := r.Pair()
+		assert.Equal(t, conn.ReasonDisabled, rig.FallbackOf(t, a).Reason)
+		r.Server.Stats()
+		assert.Zero(t, r.Client.Sim.Calls()+r.Server.Sim.Calls(), "the devices are left alone")
 	}
 	for _, value := range []string{"", " ", "AUTO"} {
 		t.Setenv("VERBLINE_MODE", value)
-		a, b := simulate(t, simdev.MLX5(), conn.Config{}).pair()
-		requireRDMA(t, a, b)
-		simulateHosts(t, nil, nil, conn.Config{}, conn.Config{}).address()
+		a, b := rig.Simulate(t, simdev.MLX5(), conn.Config{}).Pair()
+		rig.RequireRDMA(t, a, b)
+		rig.SimulateHosts(t, nil, nil, conn.Config{}, conn.Config{}).Address()
 	}
 
 	t.Setenv("VERBLINE_MODE", " RDMA ")
-	_, err := newParty(t, newFabric(t).NewHost(), conn.Config{}).Listen("tcp", "127.0.0.1:0")
-	assert.Equal(t, conn.ReasonNoDevice, reasonOf(t, err).Reason)
+	_, err := rig.NewParty(t, rig.NewFabric(t).NewHost(), conn.Config{}).Listen("tcp", "127.0.0.1:0")
+	assert.Equal(t, conn.ReasonNoDevice, rig.ReasonOf(t, err).Reason)
 }
 
 func TestVariableChoosesTheDevice(t *testing.T) {
 	two := []simdev.Profile{simdev.MLX5(), simdev.MLX5()}
 	for value, want := range map[string]string{"mlx5_0": "mlx5_0", " mlx5_1 ": "mlx5_1", "mlx5_1:1": "mlx5_1", "MLX5_1": "mlx5_1"} {
 		t.Setenv("VERBLINE_DEVICE", value)
-		a, b := simulateHosts(t, two, two, strict, strict).pair()
-		assert.Equal(t, want, infoOf(t, a).Device)
-		assert.Equal(t, want, infoOf(t, b).Device)
+		a, b := rig.SimulateHosts(t, two, two, rig.Strict, rig.Strict).Pair()
+		assert.Equal(t, want, rig.InfoOf(t, a).Device)
+		assert.Equal(t, want, rig.InfoOf(t, b).Device)
 	}
 }
 
 func TestMaxPinnedVariable(t *testing.T) {
 	for _, value := range []string{"67108864", "64M", "64MB", "64 MiB", " 64mib ", "65536k"} {
 		t.Setenv("VERBLINE_MAX_PINNED", value)
-		assert.EqualValues(t, 64*MiB, simulate(t, simdev.MLX5(), strict).client.Stats().Budget, "%q", value)
+		assert.EqualValues(t, 64*MiB, rig.Simulate(t, simdev.MLX5(), rig.Strict).Client.Stats().Budget, "%q", value)
 	}
 }
 
 func TestTrafficClassVariable(t *testing.T) {
 	for _, value := range []string{"106", " 106 ", "0x6a", "0X6A"} {
 		t.Setenv("VERBLINE_TRAFFIC_CLASS", value)
-		r := simulate(t, simdev.MLX5(), strict)
-		r.pair()
-		assert.EqualValues(t, 106, r.client.sim.QPs()[0].Path.TrafficClass, "%q", value)
+		r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
+		r.Pair()
+		assert.EqualValues(t, 106, r.Client.Sim.QPs()[0].Path.TrafficClass, "%q", value)
 	}
 }
 
@@ -133,11 +134,11 @@ func TestVariablesFillOnlyZeroFields(t *testing.T) {
 	t.Setenv("VERBLINE_DEVICE", "other")
 	t.Setenv("VERBLINE_MAX_PINNED", "64M")
 	t.Setenv("VERBLINE_TRAFFIC_CLASS", "106")
-	r := simulate(t, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Device: "mlx5_0", MaxPinned: 8 * MiB, TrafficClass: 96})
-	a, b := r.pair()
-	requireRDMA(t, a, b)
-	assert.EqualValues(t, 8*MiB, r.client.Stats().Budget)
-	assert.EqualValues(t, 96, r.client.sim.QPs()[0].Path.TrafficClass)
+	r := rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Device: "mlx5_0", MaxPinned: 8 * MiB, TrafficClass: 96})
+	a, b := r.Pair()
+	rig.RequireRDMA(t, a, b)
+	assert.EqualValues(t, 8*MiB, r.Client.Stats().Budget)
+	assert.EqualValues(t, 96, r.Client.Sim.QPs()[0].Path.TrafficClass)
 }
 
 func TestModeAsText(t *testing.T) {
@@ -153,8 +154,8 @@ func TestModeAsText(t *testing.T) {
 }
 
 func TestOnlyTCPNetworksAreKnown(t *testing.T) {
-	p := newParty(t, newFabric(t).NewHost(), conn.Config{})
-	_, dialErr := p.DialContext(t.Context(), "udp", listenPlain(t).Addr().String())
+	p := rig.NewParty(t, rig.NewFabric(t).NewHost(), conn.Config{})
+	_, dialErr := p.DialContext(t.Context(), "udp", rig.ListenPlain(t).Addr().String())
 	_, listenErr := p.Listen("unix", t.TempDir()+"/socket")
 	for _, err := range []error{dialErr, listenErr} {
 		assert.IsType(t, new(net.OpError), err)

@@ -18,50 +18,29 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// A medium makes a rig for one kind of link, from a Config that says nothing of links.
-type medium func(t *testing.T, cfg conn.Config) *rig
-
-func simulated(profile simdev.Profile) medium {
-	return func(t *testing.T, cfg conn.Config) *rig {
-		cfg.Mode = conn.RequireRDMA
-		return simulate(t, profile, cfg)
-	}
-}
-
-func far(t *testing.T, cfg conn.Config) *rig {
-	r := simulated(simdev.MLX5())(t, cfg)
-	r.fabric.SetLink(simdev.Link{Latency: 20 * time.Microsecond, Jitter: 20 * time.Microsecond})
+func far(t *testing.T, cfg conn.Config) *rig.Rig {
+	r := rig.Simulated(simdev.MLX5())(t, cfg)
+	r.Fabric.SetLink(simdev.Link{Latency: 20 * time.Microsecond, Jitter: 20 * time.Microsecond})
 	return r
 }
 
-func scarce(t *testing.T, cfg conn.Config) *rig {
+func scarce(t *testing.T, cfg conn.Config) *rig.Rig {
 	cfg.MaxPinned = 64 * KiB
-	return simulated(with(simdev.MLX5(), func(p *simdev.Profile) { p.CQEBytes, p.SendBytes, p.RecvBytes = 0, 0, 0 }))(t, cfg)
+	return rig.Simulated(rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.CQEBytes, p.SendBytes, p.RecvBytes = 0, 0, 0 }))(t, cfg)
 }
 
-func requiring(device string) medium {
-	return func(t *testing.T, cfg conn.Config) *rig {
-		cfg.Mode = conn.RequireRDMA
-		return onDevice(t, device, cfg)
-	}
-}
-
-func rawTCP(t *testing.T, cfg conn.Config) *rig {
-	// The server has no device, and says so in answer to the hello.
-	return simulateHosts(t, []simdev.Profile{simdev.MLX5()}, nil, cfg, cfg)
-}
-
-func framedTCP(t *testing.T, _ conn.Config) *rig { return &rig{TB: t, framed: true} }
+func framedTCP(t *testing.T, _ conn.Config) *rig.Rig { return &rig.Rig{TB: t, Framed: true} }
 
 func TestConformance(t *testing.T) {
-	media := map[string]medium{"raw TCP": rawTCP, "framed TCP": framedTCP, "mlx5, far": far, "mlx5, 64 KiB": scarce}
+	media := map[string]rig.Medium{"raw TCP": rig.RawTCP, "framed TCP": framedTCP, "mlx5, far": far, "mlx5, 64 KiB": scarce}
 	for _, profile := range simdev.Profiles() {
 		if !profile.NoRC {
-			media[profile.Name] = simulated(profile)
+			media[profile.Name] = rig.Simulated(profile)
 		}
 	}
 	for name, m := range media {
@@ -73,19 +52,19 @@ func TestConformance(t *testing.T) {
 }
 
 func TestDeviceConformance(t *testing.T) {
-	testbed.EachDevice(t, func(t *testing.T, device string) { conform(t, requiring(device)) })
+	testbed.EachDevice(t, func(t *testing.T, device string) { conform(t, rig.Requiring(device)) })
 }
 
-func conform(t *testing.T, m medium) {
+func conform(t *testing.T, m rig.Medium) {
 	for name, cfg := range map[string]conn.Config{"nettest": {}, "nettest by rendezvous": {EagerLimit: 1}} {
 		t.Run(name, func(t *testing.T) {
 			r := m(t, cfg)
 			nettest.TestConn(t, func() (a, b net.Conn, stop func(), err error) {
-				a, b = r.pair()
+				a, b = r.Pair()
 				return a, b, func() { a.Close(); b.Close() }, nil
 			})
-			if cfg.EagerLimit == 1 && r.hasStaging() {
-				total := r.client.Stats().Total
+			if cfg.EagerLimit == 1 && hasStaging(r) {
+				total := r.Client.Stats().Total
 				assert.Greater(t, total.Rendezvous.Bytes, 100*total.Eager.Bytes)
 			}
 		})
@@ -96,13 +75,13 @@ func conform(t *testing.T, m medium) {
 }
 
 // hasStaging reports whether the rig's connections are on RDMA, with memory to lend.
-func (r *rig) hasStaging() bool {
-	return !r.framed && len(r.client.Stats().Fallbacks) == 0 && r.client.Stats().Budget > MiB
+func hasStaging(r *rig.Rig) bool {
+	return !r.Framed && len(r.Client.Stats().Fallbacks) == 0 && r.Client.Stats().Budget > MiB
 }
 
 var promises = []struct {
 	name string
-	test func(*rig)
+	test func(*rig.Rig)
 }{
 	{"every size arrives", everySizeArrives},
 	{"a deadline leaves an exact count", deadlineLeavesExactCount},
@@ -118,45 +97,31 @@ var promises = []struct {
 	{"errors are those of package net", errorsAreThoseOfNet},
 }
 
-func everySizeArrives(r *rig) {
-	a, b := r.pair()
+func everySizeArrives(r *rig.Rig) {
+	a, b := r.Pair()
 	// Around each boundary: inline, a floor slot, a loaned one, the eager limit, a chunk, the window.
 	for _, edge := range []int{2, 32, 64, 112, 496, 16368, 48 * KiB, 64 * KiB, 256 * KiB} {
 		for size := edge - 1; size <= edge+1; size++ {
-			require.NoError(r, exchange(a, b, size, size), "size %d", size)
+			require.NoError(r, rig.Exchange(a, b, size, size), "size %d", size)
 		}
 	}
-	require.NoError(r, exchange(a, b, 3*MiB, 3*MiB))
+	require.NoError(r, rig.Exchange(a, b, 3*MiB, 3*MiB))
 }
 
-// fillUp writes until the peer takes no more, and returns the count.
-func fillUp(r *rig, c net.Conn, seed int) int {
-	data := testbed.Bytes(seed, 24*MiB)
-	total := 0
-	for n := 0; n > 0 || total < 256*KiB; total += n {
-		require.NoError(r, c.SetWriteDeadline(time.Now().Add(100*time.Millisecond)))
-		var err error
-		n, err = c.Write(data[total:])
-		require.ErrorIs(r, err, os.ErrDeadlineExceeded, "the peer took all, so nothing bounds its memory")
-	}
-	require.NoError(r, c.SetWriteDeadline(time.Time{}))
-	return total
-}
+func deadlineLeavesExactCount(r *rig.Rig) {
+	a, b := r.Pair()
+	n := rig.FillUp(r, a, 1)
 
-func deadlineLeavesExactCount(r *rig) {
-	a, b := r.pair()
-	n := fillUp(r, a, 1)
-
-	require.NoError(r, all(
+	require.NoError(r, rig.All(
 		func() error { return testbed.Send(a, 2, 100*KiB, 100*KiB) },
 		func() error { return errors.Join(testbed.Expect(b, 1, n), testbed.Expect(b, 2, 100*KiB)) },
 	))
 }
 
-func pastDeadlineLosesNothing(r *rig) {
-	a, b := r.pair()
+func pastDeadlineLosesNothing(r *rig.Rig) {
+	a, b := r.Pair()
 	const total = 512 * KiB
-	sent := start(func() error { return testbed.Send(a, 1, total, 3000) })
+	sent := rig.Start(func() error { return testbed.Send(a, 1, total, 3000) })
 
 	done := make(chan struct{})
 	var meddler sync.WaitGroup
@@ -186,9 +151,9 @@ func pastDeadlineLosesNothing(r *rig) {
 	require.NoError(r, sent())
 }
 
-func bothSidesWriteFirst(r *rig) {
+func bothSidesWriteFirst(r *rig.Rig) {
 	for _, size := range []int{KiB, 128 * KiB} {
-		a, b := r.pair()
+		a, b := r.Pair()
 		require.NoError(r, testbed.Send(a, 1, 128*KiB, size))
 		require.NoError(r, testbed.Send(b, 2, 128*KiB, size))
 		require.NoError(r, testbed.Expect(a, 2, 128*KiB))
@@ -196,24 +161,24 @@ func bothSidesWriteFirst(r *rig) {
 	}
 }
 
-func stoppedReaderStallsOnlyItsWriter(r *rig) {
-	a, b := r.pair()
-	held := fillUp(r, a, 1)
-	if stats := statsOf(r, a); stats.TCP.Bytes == 0 || stats.Failovers > 0 {
+func stoppedReaderStallsOnlyItsWriter(r *rig.Rig) {
+	a, b := r.Pair()
+	held := rig.FillUp(r, a, 1)
+	if stats := rig.StatsOf(r, a); stats.TCP.Bytes == 0 || stats.Failovers > 0 {
 		assert.Equal(r, 256*KiB, held, "a window that nobody reads must not grow")
 	}
-	blocked := start(func() error { return testbed.Send(a, 2, MiB, MiB) })
+	blocked := rig.Start(func() error { return testbed.Send(a, 2, MiB, MiB) })
 
-	c, d := r.pair()
-	require.NoError(r, exchange(c, d, MiB, 128*KiB))
+	c, d := r.Pair()
+	require.NoError(r, rig.Exchange(c, d, MiB, 128*KiB))
 
 	require.NoError(r, testbed.Expect(b, 1, held))
 	require.NoError(r, testbed.Expect(b, 2, MiB))
 	require.NoError(r, blocked())
 }
 
-func closeDelivers(r *rig) {
-	a, b := r.pair()
+func closeDelivers(r *rig.Rig) {
+	a, b := r.Pair()
 	require.NoError(r, testbed.Send(a, 1, 100*KiB, 100*KiB))
 	require.NoError(r, a.SetWriteDeadline(time.Unix(1, 0)))
 	require.NoError(r, a.Close(), "neither the peer's Read nor the deadline has a say")
@@ -226,10 +191,10 @@ func closeDelivers(r *rig) {
 	require.NoError(r, b.Close())
 }
 
-func closeWriteEndsOneDirection(r *rig) {
-	a, b := r.pair()
+func closeWriteEndsOneDirection(r *rig.Rig) {
+	a, b := r.Pair()
 	require.NoError(r, testbed.Send(a, 1, 100*KiB, 100*KiB))
-	require.NoError(r, closeWrite(a))
+	require.NoError(r, rig.CloseWrite(a))
 	_, err := a.Write([]byte("x"))
 	require.ErrorIs(r, err, syscall.EPIPE)
 
@@ -237,16 +202,16 @@ func closeWriteEndsOneDirection(r *rig) {
 	require.NoError(r, err)
 	require.True(r, bytes.Equal(testbed.Bytes(1, 100*KiB), got))
 
-	replied := start(func() error { return errors.Join(testbed.Send(b, 2, MiB, 20*KiB), b.Close()) })
+	replied := rig.Start(func() error { return errors.Join(testbed.Send(b, 2, MiB, 20*KiB), b.Close()) })
 	n, err := io.Copy(testbed.NewStream(2), a)
 	require.NoError(r, err)
 	require.EqualValues(r, MiB, n)
 	require.NoError(r, replied())
 }
 
-func closeRacesEveryCall(r *rig) {
+func closeRacesEveryCall(r *rig.Rig) {
 	for round := range 8 {
-		a, b := r.pair()
+		a, b := r.Pair()
 		var calls sync.WaitGroup
 		for _, c := range []net.Conn{a, b} {
 			untilClosed := func(call func() error) {
@@ -261,12 +226,12 @@ func closeRacesEveryCall(r *rig) {
 			untilClosed(func() error { _, err := c.Write(small); return err })
 			untilClosed(func() error { _, err := c.Write(large); return err })
 			untilClosed(func() error {
-				infoOf(r, c)
-				statsOf(r, c)
+				rig.InfoOf(r, c)
+				rig.StatsOf(r, c)
 				return c.SetDeadline(time.Now().Add(rand.N(time.Millisecond)))
 			})
 			if round%2 == 1 {
-				untilClosed(func() error { time.Sleep(time.Millisecond); return closeWrite(c) })
+				untilClosed(func() error { time.Sleep(time.Millisecond); return rig.CloseWrite(c) })
 			}
 		}
 
@@ -282,21 +247,21 @@ func closeRacesEveryCall(r *rig) {
 	}
 }
 
-func closingUnreadFailsWriter(r *rig) {
-	a, b := r.pair()
-	fillUp(r, a, 1)
-	blocked := start(func() error { return testbed.Send(a, 1, 64*MiB, MiB) })
+func closingUnreadFailsWriter(r *rig.Rig) {
+	a, b := r.Pair()
+	rig.FillUp(r, a, 1)
+	blocked := rig.Start(func() error { return testbed.Send(a, 1, 64*MiB, MiB) })
 	require.NoError(r, b.Close())
 	err := blocked()
 	require.True(r, errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE), "got %v", err)
 }
 
-func writesDoNotInterleave(r *rig) {
-	a, b := r.pair()
+func writesDoNotInterleave(r *rig.Rig) {
+	a, b := r.Pair()
 	const writers, size = 4, 300 * KiB
 	var sends []func() error
 	for w := range writers {
-		sends = append(sends, start(func() error { _, err := a.Write(bytes.Repeat([]byte{byte(w)}, size)); return err }))
+		sends = append(sends, rig.Start(func() error { _, err := a.Write(bytes.Repeat([]byte{byte(w)}, size)); return err }))
 	}
 	got := make([]byte, size)
 	for range writers {
@@ -304,34 +269,34 @@ func writesDoNotInterleave(r *rig) {
 		require.NoError(r, err)
 		require.Equal(r, size, bytes.Count(got, got[:1]))
 	}
-	require.NoError(r, all(sends...))
+	require.NoError(r, rig.All(sends...))
 }
 
-func copiesAndVectorsArrive(r *rig) {
-	a, b := r.pair()
+func copiesAndVectorsArrive(r *rig.Rig) {
+	a, b := r.Pair()
 	data := testbed.Bytes(1, MiB)
-	sent := start(func() error {
+	sent := rig.Start(func() error {
 		vector := net.Buffers{data[:10], nil, data[10:70000], data[70000 : 400*KiB]}
 		n, err := conn.WriteBuffers(a, vector)
 		assert.EqualValues(r, 400*KiB, n)
 		assert.Len(r, vector[0], 10, "the caller's slices are its own")
 		m, copyErr := a.(io.ReaderFrom).ReadFrom(struct{ io.Reader }{bytes.NewReader(data[n:])})
 		assert.EqualValues(r, MiB-n, m)
-		return errors.Join(err, copyErr, closeWrite(a))
+		return errors.Join(err, copyErr, rig.CloseWrite(a))
 	})
 	n, err := b.(io.WriterTo).WriteTo(testbed.NewStream(1))
 	require.NoError(r, err)
 	require.EqualValues(r, MiB, n)
 	require.NoError(r, sent())
-	assert.EqualValues(r, MiB, statsOf(r, b).BytesReceived)
+	assert.EqualValues(r, MiB, rig.StatsOf(r, b).BytesReceived)
 }
 
-func errorsAreThoseOfNet(r *rig) {
-	a, b := r.pair()
+func errorsAreThoseOfNet(r *rig.Rig) {
+	a, b := r.Pair()
 	require.IsType(r, new(net.TCPAddr), a.LocalAddr())
 	require.Equal(r, a.LocalAddr().String(), b.RemoteAddr().String())
 	_, offersDescriptor := a.(syscall.Conn)
-	require.False(r, offersDescriptor && infoOf(r, a).RDMA, "bytes written to the socket would corrupt the link")
+	require.False(r, offersDescriptor && rig.InfoOf(r, a).RDMA, "bytes written to the socket would corrupt the link")
 
 	check := func(op string, cause, err error) {
 		r.Helper()
@@ -355,6 +320,6 @@ func errorsAreThoseOfNet(r *rig) {
 	_, err = a.Write(one)
 	check("write", net.ErrClosed, err)
 	check("set", net.ErrClosed, a.SetDeadline(time.Time{}))
-	check("close", net.ErrClosed, closeWrite(a))
+	check("close", net.ErrClosed, rig.CloseWrite(a))
 	check("close", net.ErrClosed, a.Close())
 }

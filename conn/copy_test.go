@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -36,14 +37,14 @@ func (s *bufferSpy) Write(p []byte) (int, error) { return s.Stream.Write(s.note(
 
 func TestReadFromAndWriteToUseTheConnectionsMemory(t *testing.T) {
 	const n = 256 * KiB
-	r := simulate(t, simdev.MLX5(), strict)
-	a, b := r.pair()
+	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
+	a, b := r.Pair()
 	source, sink := newBufferSpy(), newBufferSpy()
 
-	r.fabric.Mute() // Nothing is acknowledged, so the sender must keep it all.
+	r.Fabric.Mute() // Nothing is acknowledged, so the sender must keep it all.
 	_, err := a.(io.ReaderFrom).ReadFrom(io.LimitReader(source, n))
 	require.NoError(t, err)
-	r.fabric.Repair()
+	r.Fabric.Repair()
 	require.NoError(t, a.Close())
 	written, err := b.(io.WriterTo).WriteTo(sink)
 	require.NoError(t, err)
@@ -60,7 +61,7 @@ type endedWriter struct{}
 func (endedWriter) Write([]byte) (int, error) { return 0, io.EOF } // as a closed SSH channel does
 
 func TestCopyOnTCPReportsItsWritersEOF(t *testing.T) {
-	client, server := simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}).connect()
+	client, server := rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}).Connect()
 	require.NoError(t, testbed.Send(server, 1, 5, 5))
 	_, err := io.Copy(endedWriter{}, client)
 	assert.ErrorIs(t, err, io.EOF)

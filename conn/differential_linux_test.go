@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -52,13 +53,13 @@ func TestDifferencesAreDocumented(t *testing.T) {
 func TestSameAsTCP(t *testing.T) {
 	t.Parallel()
 	t.Run("simulated", func(t *testing.T) {
-		seen := compareWithTCP(simulate(t, simdev.MLX5(), strict), 150)
+		seen := compareWithTCP(rig.Simulate(t, simdev.MLX5(), rig.Strict), 150)
 		for i, d := range differences {
 			assert.Positive(t, seen[i], "the docs list a difference that is gone: %s: %s", d.when, d.call)
 		}
 	})
 	t.Run("after a failover", func(t *testing.T) { compareWithTCP(framedTCP(t, conn.Config{}), 40) })
-	t.Run("begun on TCP", func(t *testing.T) { compareWithTCP(rawTCP(t, conn.Config{}), 40) })
+	t.Run("begun on TCP", func(t *testing.T) { compareWithTCP(rig.RawTCP(t, conn.Config{}), 40) })
 }
 
 func TestDeviceSameAsTCP(t *testing.T) {
@@ -66,12 +67,12 @@ func TestDeviceSameAsTCP(t *testing.T) {
 	if testing.Short() {
 		seeds = 5
 	}
-	testbed.EachDevice(t, func(t *testing.T, device string) { compareWithTCP(onDevice(t, device, strict), seeds) })
+	testbed.EachDevice(t, func(t *testing.T, device string) { compareWithTCP(rig.OnDevice(t, device, rig.Strict), seeds) })
 }
 
 // compareWithTCP makes the same calls on a pair of the rig's and a pair of the
 // kernel's, for each seed. It returns how often it met each of the differences.
-func compareWithTCP(r *rig, seeds int) []int {
+func compareWithTCP(r *rig.Rig, seeds int) []int {
 	kernel, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(r, err)
 	defer kernel.Close()
@@ -82,7 +83,7 @@ func compareWithTCP(r *rig, seeds int) []int {
 		accepted, err := kernel.Accept()
 		require.NoError(r, err)
 		tcp := newTrial(r, dialled, accepted)
-		dialled, accepted = r.pair()
+		dialled, accepted = r.Pair()
 		verbline := newTrial(r, dialled, accepted)
 
 		var story []string
@@ -192,7 +193,7 @@ func (t *trial) play(m move) callResult {
 	case "SetWriteDeadline":
 		err = own.SetWriteDeadline(deadline)
 	case "CloseWrite":
-		err, own.shut = closeWrite(own.Conn), true
+		err, own.shut = rig.CloseWrite(own.Conn), true
 		t.await(peer, unix.POLLRDHUP, nil)
 	case "Close":
 		own.leftUnread = own.leftUnread || !own.closed && t.unread(m.end) > 0
@@ -201,7 +202,7 @@ func (t *trial) play(m move) callResult {
 		if own.leftUnread {
 			event = unix.POLLHUP
 		}
-		t.await(peer, event, func() bool { return conn.HasEnded(peer.Conn) })
+		t.await(peer, event, func() bool { return rig.HasEnded(peer.Conn) })
 	}
 	return callResult{n, t.nameOf(err)}
 }
@@ -220,7 +221,7 @@ func (t *trial) write(own, peer *endState, size int) (int, error) {
 	own.sent += int64(n)
 	testbed.Eventually(t, "the write has arrived", func() bool {
 		if _, ok := peer.Conn.(syscall.Conn); !ok {
-			return statsOf(t, peer.Conn).BytesReceived == own.sent
+			return rig.StatsOf(t, peer.Conn).BytesReceived == own.sent
 		}
 		var queued int
 		t.control(peer, func(fd int) { queued, _ = unix.IoctlGetInt(fd, unix.SIOCINQ) })

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
@@ -24,7 +25,7 @@ type cabled struct {
 	host     int
 	link     testbed.GuestLink
 	rdmaPort int
-	party    *party
+	party    *rig.Party
 	address  string
 	listener net.Listener
 }
@@ -39,7 +40,7 @@ func onEachCable(t *testing.T, cfg conn.Config, test func(*cabled)) {
 		require.True(t, ok)
 		cabledPorts += 2
 		cfg.Device, cfg.RDMAPort = device, cabledPorts+1
-		c := &cabled{T: t, host: host, link: link, rdmaPort: cfg.RDMAPort, party: newParty(t, nil, cfg),
+		c := &cabled{T: t, host: host, link: link, rdmaPort: cfg.RDMAPort, party: rig.NewParty(t, nil, cfg),
 			address: netip.AddrPortFrom(link.Addr(1), uint16(cabledPorts)).String()}
 		if host == 1 {
 			var err error
@@ -58,10 +59,10 @@ func (c *cabled) connect() (end net.Conn) {
 	if c.host == 1 {
 		end, err = c.listener.Accept()
 	} else {
-		end, err = c.party.dial(c.address)
+		end, err = c.party.Dial(c.address)
 	}
 	require.NoError(c, err)
-	requireRDMA(c, end)
+	rig.RequireRDMA(c, end)
 	return end
 }
 
@@ -90,7 +91,7 @@ func (c *cabled) startFlow(end net.Conn) *flow {
 	f := &flow{ended: make(chan struct{})}
 	go func() {
 		defer close(f.ended)
-		f.err = all(func() error {
+		f.err = rig.All(func() error {
 			out, p := testbed.NewStream(c.host), make([]byte, 100*KiB)
 			for i := 0; !f.stopping.Load(); i++ {
 				p = p[:[]int{64, 3000, 100 * KiB, 20 * KiB}[i%4]]
@@ -100,7 +101,7 @@ func (c *cabled) startFlow(end net.Conn) *flow {
 				}
 				time.Sleep(2 * time.Millisecond) // The commands need a processor too.
 			}
-			return closeWrite(end)
+			return rig.CloseWrite(end)
 		}, func() error {
 			in, p := testbed.NewStream(3-c.host), make([]byte, 64*KiB)
 			for {
@@ -164,23 +165,23 @@ func (c *cabled) outlive(fault testbed.Fault, hosts []int, reasons ...conn.Reaso
 		testbed.Meet(c, fmt.Sprint("flowing", host))
 		f.longestPause.Store(0)
 		mend := c.inflict(fault, host)
-		f.until(c, "it is on TCP", func() bool { return !infoOf(c, end).RDMA })
-		why := fallbackOf(c, end)
+		f.until(c, "it is on TCP", func() bool { return !rig.InfoOf(c, end).RDMA })
+		why := rig.FallbackOf(c, end)
 		c.Logf("%s on guest %d: data paused for %v: %v", fault.Name, host, f.expect(c, 600*KiB), why)
 		assert.Contains(c, reasons, why.Reason)
 		testbed.Meet(c, fmt.Sprint("on TCP", host))
 
 		began := time.Now()
 		mend()
-		f.until(c, "the connection is back on RDMA", func() bool { return infoOf(c, end).RDMA })
+		f.until(c, "the connection is back on RDMA", func() bool { return rig.InfoOf(c, end).RDMA })
 		c.Logf("back on RDMA after %v", time.Since(began).Round(time.Millisecond))
-		before := statsOf(c, end)
-		f.until(c, "it sends by rendezvous", func() bool { return statsOf(c, end).Rendezvous != before.Rendezvous })
-		assert.Equal(c, before.TCP, statsOf(c, end).TCP)
+		before := rig.StatsOf(c, end)
+		f.until(c, "it sends by rendezvous", func() bool { return rig.StatsOf(c, end).Rendezvous != before.Rendezvous })
+		assert.Equal(c, before.TCP, rig.StatsOf(c, end).TCP)
 		testbed.Meet(c, fmt.Sprint("back", host))
 	}
 	f.stop(c)
-	assert.GreaterOrEqual(c, statsOf(c, end).Failovers, int64(len(hosts)))
+	assert.GreaterOrEqual(c, rig.StatsOf(c, end).Failovers, int64(len(hosts)))
 }
 
 func TestTwoHostsOutliveDroppedPackets(t *testing.T) {
@@ -208,7 +209,7 @@ func TestTwoHostsAtOnePercentLoss(t *testing.T) {
 			require.Less(c, packets, 100_000, "nothing is being lost")
 		}
 		f.stop(c)
-		stats := statsOf(c, end)
+		stats := rig.StatsOf(c, end)
 		c.Logf("with %d of %d packets lost, the longest pause was %v; %+v", lost, packets, pause, stats)
 		assert.Greater(c, stats.Eager.Bytes+stats.Rendezvous.Bytes, int64(300*KiB))
 	})
@@ -221,10 +222,10 @@ func TestTwoHostsNoticeAVanishedHost(t *testing.T) {
 		onTCP := c.startFlow(moved)
 		testbed.Meet(c, "connected")
 		c.inflict(c.link.Drop(c.rdmaPort), 1) // The other two are idle, and do not notice.
-		onTCP.until(c, "it is on TCP", func() bool { return !infoOf(c, moved).RDMA })
+		onTCP.until(c, "it is on TCP", func() bool { return !rig.InfoOf(c, moved).RDMA })
 		onTCP.expect(c, 300*KiB)
 		testbed.Meet(c, "on TCP")
-		requireRDMA(c, idle, busy)
+		rig.RequireRDMA(c, idle, busy)
 		c.inflict(c.link.Isolate(), c.host)
 		began := time.Now()
 		for _, end := range []net.Conn{idle, busy, moved} {
@@ -238,7 +239,7 @@ func TestTwoHostsNoticeAVanishedHost(t *testing.T) {
 				return nil
 			}
 		}
-		_ = all(noticed("busy", c.startFlow(busy).wait), noticed("failed-over", onTCP.wait), noticed("idle", func() error {
+		_ = rig.All(noticed("busy", c.startFlow(busy).wait), noticed("failed-over", onTCP.wait), noticed("idle", func() error {
 			_, err := idle.Read(make([]byte, 1))
 			return err
 		}))

@@ -13,16 +13,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/soak"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-func (b *bubble) connectMessages() (client, server *conn.MessageConn) {
-	own, accepted := testbed.Sockets(b.tcpLatency)
-	b.client.sockets, b.server.sockets = append(b.client.sockets, own), append(b.server.sockets, accepted)
-	require.NoError(b, all(
-		func() (err error) { client, err = b.client.MessageClient(b.Context(), own); return err },
-		func() (err error) { server, err = b.server.MessageServer(b.Context(), accepted); return err },
+func connectMessages(b *rig.Bubble) (client, server *conn.MessageConn) {
+	own, accepted := testbed.Sockets(b.TCPLatency)
+	b.Client.Sockets, b.Server.Sockets = append(b.Client.Sockets, own), append(b.Server.Sockets, accepted)
+	require.NoError(b, rig.All(
+		func() (err error) { client, err = b.Client.MessageClient(b.Context(), own); return err },
+		func() (err error) { server, err = b.Server.MessageServer(b.Context(), accepted); return err },
 	))
 	require.True(b, client.Info().RDMA)
 	return client, server
@@ -32,7 +33,7 @@ func (b *bubble) connectMessages() (client, server *conn.MessageConn) {
 // time-outs.
 type messenger struct {
 	*conn.MessageConn
-	from   *process
+	from   *rig.Process
 	rand   *rand.Rand
 	limits soak.Limits
 }
@@ -82,13 +83,13 @@ func (m messenger) receiveAll(sizes []int) error {
 				if err != nil {
 					return err
 				}
-				return holds(p[:n], i, size)
+				return rig.CheckBytes(p[:n], i, size)
 			}
 			body, err := m.Receive(ctx)
 			if err != nil {
 				return err
 			}
-			return errors.Join(holds(body.Bytes(), i, size), body.Release())
+			return errors.Join(rig.CheckBytes(body.Bytes(), i, size), body.Release())
 		})
 		if err != nil {
 			return fmt.Errorf("receiving message %d of %d bytes: %w", i, size, err)
@@ -122,10 +123,10 @@ func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
 	eachSeed(t, *faultRuns/4, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 200))
 		b, link, limits := randomBubble(t, r)
-		client, server := b.connectMessages()
+		client, server := connectMessages(b)
 		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
 		defer cancel()
-		memory, err := b.server.Alloc(8 + limits.Bytes)
+		memory, err := b.Server.Alloc(8 + limits.Bytes)
 		require.NoError(t, err)
 		clear(memory.Bytes())
 		window, err := server.Expose(ctx, memory, conn.MayGet|conn.MayPut|conn.MayUpdate)
@@ -135,11 +136,11 @@ func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
 		for i := range sizes {
 			sizes[i] = oneOf(r, soak.Size(r, limits.Bytes), 1+r.IntN(limits.Bytes))
 		}
-		on := func(c *conn.MessageConn, p *process) messenger {
+		on := func(c *conn.MessageConn, p *rig.Process) messenger {
 			return messenger{c, p, rand.New(rand.NewPCG(seed, r.Uint64())), limits}
 		}
-		callers := []messenger{on(client, b.client), on(server, b.server), on(client, b.client), on(server, b.server), on(client, b.client)}
-		b.underFaults(r, link,
+		callers := []messenger{on(client, b.Client), on(server, b.Server), on(client, b.Client), on(server, b.Server), on(client, b.Client)}
+		underFaults(b, r, link,
 			func() error { return callers[0].sendAll(sizes) }, func() error { return callers[1].sendAll(sizes) },
 			func() error { return callers[2].receiveAll(sizes) }, func() error { return callers[3].receiveAll(sizes) },
 			func() error { return callers[4].operate(ctx, window.Handle(), sizes) })
@@ -150,7 +151,7 @@ func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
 		failovers += server.Stats().Failovers
 		require.NoError(t, server.Close())
 		time.Sleep(time.Minute)
-		require.Zero(t, b.client.Stats().Buffers+b.server.Stats().Buffers)
+		require.Zero(t, b.Client.Stats().Buffers+b.Server.Stats().Buffers)
 	})
 	t.Logf("%d failovers", failovers)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
@@ -38,13 +39,13 @@ func TestGuestDeviceCanBeDeletedAfterItsLastConnection(t *testing.T) {
 	testbed.Guest(t)
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		link, _ := testbed.LinkOf(device)
-		server := newParty(t, nil, conn.Config{Device: device})
-		client := formerClient.Start(t, device, server.listen(t).Addr().String())
+		server := rig.NewParty(t, nil, conn.Config{Device: device})
+		client := formerClient.Start(t, device, server.ListenOnLoopback(t).Addr().String())
 		require.Equal(t, "<nil>", client.Line())
 		time.Sleep(4 * time.Second) // It lets go of what it can in that time.
 
 		began := time.Now()
-		deleted := start(exec.Command("sh", "-ec", link.Remove().Cause).Run)
+		deleted := rig.Start(exec.Command("sh", "-ec", link.Remove().Cause).Run)
 		rescue := time.AfterFunc(8*time.Second, func() { _ = client.Kill() })
 		require.NoError(t, deleted())
 		t.Logf("the command took %v", time.Since(began).Round(time.Millisecond))

@@ -6,12 +6,14 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -65,7 +67,7 @@ var scripted = conn.Config{EagerLimit: 16 * KiB}
 func playScript(client, server net.Conn) (clientErr, serverErr error) {
 	c := &scriptEnd{Conn: client, out: testbed.NewStream(1), in: testbed.NewStream(2)}
 	s := &scriptEnd{Conn: server, out: testbed.NewStream(2), in: testbed.NewStream(1)}
-	served := start(func() error {
+	served := rig.Start(func() error {
 		s.read(64)
 		s.write(64)
 		s.write(400, 400, 400, 400) // both at once, past the credits
@@ -85,7 +87,7 @@ func playScript(client, server net.Conn) (clientErr, serverErr error) {
 	c.read(1600)
 	time.Sleep(4 * hop) // idle
 	c.write(70 * KiB)
-	c.do(func() error { return closeWrite(client) })
+	c.do(func() error { return rig.CloseWrite(client) })
 	c.read(17*KiB + 100 + 23*KiB)
 	c.do(c.readEnd)
 	if err := c.Close(); c.err == nil {
@@ -96,33 +98,30 @@ func playScript(client, server net.Conn) (clientErr, serverErr error) {
 
 // A breakage arranges a fault at a given step. It returns a function that says,
 // after the exchange, whether that had as many steps.
-type breakage func(b *bubble, step int) (reached func() bool)
+type breakage func(b *rig.Bubble, step int) (reached func() bool)
 
 func atRequest(delivered bool) breakage {
-	return func(b *bubble, step int) func() bool {
-		last := b.fabric.Requests() + step
-		b.fabric.BreakRequest(step, delivered)
-		return func() bool { return b.fabric.Requests() >= last }
+	return func(b *rig.Bubble, step int) func() bool {
+		last := b.Fabric.Requests() + step
+		b.Fabric.BreakRequest(step, delivered)
+		return func() bool { return b.Fabric.Requests() >= last }
 	}
 }
 
-func atCall(of func(*bubble) *process) breakage {
-	return func(b *bubble, step int) func() bool {
-		of(b).sim.FailCall(step)
-		return func() bool { return of(b).sim.Failed() != "" }
+func atCall(of func(*rig.Bubble) *rig.Process) breakage {
+	return func(b *rig.Bubble, step int) func() bool {
+		of(b).Sim.FailCall(step)
+		return func() bool { return of(b).Sim.Failed() != "" }
 	}
 }
 
 // atInstant has a step at each hop, and one between hops.
-func atInstant(fault func(*bubble)) breakage {
-	return func(b *bubble, step int) func() bool {
+func atInstant(fault func(*rig.Bubble)) breakage {
+	return func(b *rig.Bubble, step int) func() bool {
 		timer := time.AfterFunc(time.Duration(step-1)*hop/2, func() { fault(b) })
 		return func() bool { return !timer.Stop() }
 	}
 }
-
-func removeClientDevice(b *bubble) { b.client.sim.Remove(b.client.device) }
-func removeServerDevice(b *bubble) { b.server.sim.Remove(b.server.device) }
 
 var breakages = []struct {
 	name    string
@@ -133,29 +132,29 @@ var breakages = []struct {
 	{"request delivered", simdev.MLX5, atRequest(true)},
 	{"request lost on iWARP", simdev.CXGB4, atRequest(false)},
 	{"request delivered with no inline data", simdev.QIB, atRequest(true)},
-	{"client's call fails", simdev.QedrRoCE, atCall(func(b *bubble) *process { return b.client })},
-	{"server's call fails", simdev.MLX5, atCall(func(b *bubble) *process { return b.server })},
-	{"path cut", simdev.QedrRoCE, atInstant(func(b *bubble) { b.fabric.Cut() })},
-	{"path muted", simdev.MLX5, atInstant(func(b *bubble) { b.fabric.Mute() })},
-	{"client's device removed", simdev.QedrRoCE, atInstant(removeClientDevice)},
-	{"server's device removed", simdev.IRDMA, atInstant(removeServerDevice)},
-	{"both devices removed", simdev.MLX5, atInstant(func(b *bubble) { removeClientDevice(b); removeServerDevice(b) })},
+	{"client's call fails", simdev.QedrRoCE, atCall(func(b *rig.Bubble) *rig.Process { return b.Client })},
+	{"server's call fails", simdev.MLX5, atCall(func(b *rig.Bubble) *rig.Process { return b.Server })},
+	{"path cut", simdev.QedrRoCE, atInstant(func(b *rig.Bubble) { b.Fabric.Cut() })},
+	{"path muted", simdev.MLX5, atInstant(func(b *rig.Bubble) { b.Fabric.Mute() })},
+	{"client's device removed", simdev.QedrRoCE, atInstant(rig.RemoveClientDevice)},
+	{"server's device removed", simdev.IRDMA, atInstant(rig.RemoveServerDevice)},
+	{"both devices removed", simdev.MLX5, atInstant(func(b *rig.Bubble) { rig.RemoveClientDevice(b); rig.RemoveServerDevice(b) })},
 }
 
 // atEveryStep plays the script once for each step of a breakage, and passes on the
 // errors. TCP is by turns faster and slower than RDMA, so that each link overtakes
 // the other.
-func atEveryStep(t *testing.T, profile simdev.Profile, cfg conn.Config, arrange breakage, check func(b *bubble, clientErr, serverErr error)) {
+func atEveryStep(t *testing.T, profile simdev.Profile, cfg conn.Config, arrange breakage, check func(b *rig.Bubble, clientErr, serverErr error)) {
 	for step, reached := 1, true; reached; step++ {
-		inBubble(t, profile, cfg, func(b *bubble) {
+		rig.InBubble(t, profile, cfg, func(b *rig.Bubble) {
 			b.Cleanup(func() {
 				if b.Failed() {
 					b.Logf("at step %d", step)
 				}
 			})
-			b.tcpLatency = time.Duration(step%3) * hop
-			client, server := b.connect(b.client)
-			b.fabric.SetLink(simdev.Link{Latency: hop})
+			b.TCPLatency = time.Duration(step%3) * hop
+			client, server := b.Connect(b.Client)
+			b.Fabric.SetLink(simdev.Link{Latency: hop})
 			wasReached := arrange(b, step)
 			clientErr, serverErr := playScript(client, server)
 			reached = wasReached()
@@ -169,9 +168,9 @@ func TestBreakAtEveryStepLosesNothing(t *testing.T) {
 	for _, breakage := range breakages {
 		t.Run(breakage.name, func(t *testing.T) {
 			steps, failedOver := 0, 0
-			atEveryStep(t, breakage.profile(), scripted, breakage.arrange, func(b *bubble, clientErr, serverErr error) {
+			atEveryStep(t, breakage.profile(), scripted, breakage.arrange, func(b *rig.Bubble, clientErr, serverErr error) {
 				require.NoError(b, errors.Join(clientErr, serverErr))
-				if steps++; b.server.Stats().Total.Failovers > 0 {
+				if steps++; b.Server.Stats().Total.Failovers > 0 {
 					failedOver++
 				}
 			})
@@ -186,16 +185,32 @@ func TestBreakAtEveryStepUnderRequireRDMA(t *testing.T) {
 	cfg := scripted
 	cfg.Mode = conn.RequireRDMA
 	failures := 0
-	atEveryStep(t, simdev.MLX5(), cfg, atRequest(false), func(b *bubble, clientErr, serverErr error) {
+	atEveryStep(t, simdev.MLX5(), cfg, atRequest(false), func(b *rig.Bubble, clientErr, serverErr error) {
 		for _, err := range []error{clientErr, serverErr} {
 			if err != nil {
 				failures++
-				require.Equal(b, conn.ReasonPath, reasonOf(b, err).Reason)
+				require.Equal(b, conn.ReasonPath, rig.ReasonOf(b, err).Reason)
 				require.ErrorContains(b, err, "status 12")
 			}
 		}
-		require.Zero(b, b.client.Stats().Total.TCP)
-		require.Zero(b, b.server.Stats().Total.TCP)
+		require.Zero(b, b.Client.Stats().Total.TCP)
+		require.Zero(b, b.Server.Stats().Total.TCP)
 	})
 	require.Greater(t, failures, 20)
+}
+
+func TestKilledAtEveryStepIsNoCleanEnd(t *testing.T) {
+	resets := 0
+	kill := atInstant(func(b *rig.Bubble) { b.Server.Kill() })
+	atEveryStep(t, simdev.MLX5(), scripted, func(b *rig.Bubble, step int) func() bool {
+		b.Fabric.BreakAfter(step % 2 * 9) // Every other run has failed over by the middle.
+		b.Fabric.SetRetryTime(hop)
+		return kill(b, step)
+	}, func(b *rig.Bubble, clientErr, _ error) {
+		if clientErr != nil {
+			resets++
+			require.ErrorIs(b, clientErr, syscall.ECONNRESET)
+		}
+	})
+	require.Greater(t, resets, 10)
 }

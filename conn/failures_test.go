@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/rdma"
@@ -20,98 +21,98 @@ import (
 // connections that work, with at most one log line however many there are.
 
 // repeatedly returns the last of several working connections.
-func (r *rig) repeatedly(logLines int) (client, server net.Conn) {
+func repeatedly(r *rig.Rig, logLines int) (client, server net.Conn) {
 	r.Helper()
 	for range 3 {
-		client, server = r.working()
+		client, server = r.WorkingPair()
 	}
-	assert.Len(r, r.client.log.lines(), logLines)
-	assert.Len(r, r.server.log.lines(), logLines)
+	assert.Len(r, r.Client.Log.Lines(), logLines)
+	assert.Len(r, r.Server.Log.Lines(), logLines)
 	return client, server
 }
 
 func TestF1MoveToRTRFails(t *testing.T) {
 	for _, failsOnServer := range []bool{false, true} {
-		r := simulate(t, simdev.QedrRoCE(), conn.Config{})
-		broken := r.client
+		r := rig.Simulate(t, simdev.QedrRoCE(), conn.Config{})
+		broken := r.Client
 		if failsOnServer {
-			broken = r.server
+			broken = r.Server
 		}
-		broken.sim.Fail("Modify RTR", syscall.EINVAL, -1)
+		broken.Sim.Fail("Modify RTR", syscall.EINVAL, -1)
 
-		found, told := r.repeatedly(1)
+		found, told := repeatedly(r, 1)
 		if failsOnServer {
 			found, told = told, found
 		}
-		assert.ErrorIs(t, fallbackOf(t, found), syscall.EINVAL)
-		assert.ErrorContains(t, fallbackOf(t, told), "the peer reports: rdma: move the queue pair to RTR")
-		assert.Zero(t, r.fabric.Requests(), "nothing may be sent on a path that is not up")
+		assert.ErrorIs(t, rig.FallbackOf(t, found), syscall.EINVAL)
+		assert.ErrorContains(t, rig.FallbackOf(t, told), "the peer reports: rdma: move the queue pair to RTR")
+		assert.Zero(t, r.Fabric.Requests(), "nothing may be sent on a path that is not up")
 	}
 }
 
 func TestF2IWARPCardRefusesQueueSizes(t *testing.T) {
-	r := simulate(t, with(simdev.QedrIWARP(), func(p *simdev.Profile) { p.Inline, p.GrantedQPWR = 40, 8 }), conn.Config{})
-	a, b := r.repeatedly(0)
-	requireRDMA(t, a, b)
-	assert.Equal(t, "iWARP", infoOf(t, a).Protocol)
+	r := rig.Simulate(t, rig.Altered(simdev.QedrIWARP(), func(p *simdev.Profile) { p.Inline, p.GrantedQPWR = 40, 8 }), conn.Config{})
+	a, b := repeatedly(r, 0)
+	rig.RequireRDMA(t, a, b)
+	assert.Equal(t, "iWARP", rig.InfoOf(t, a).Protocol)
 
-	asked := r.client.sim.Count("NewQP")
+	asked := r.Client.Sim.Count("NewQP")
 	assert.Greater(t, asked, 4, "the device did refuse")
-	r.working()
-	assert.Equal(t, asked+1, r.client.sim.Count("NewQP"), "what the device takes is learned once")
+	r.WorkingPair()
+	assert.Equal(t, asked+1, r.Client.Sim.Count("NewQP"), "what the device takes is learned once")
 }
 
 func TestF3CompletionQueueCannotBeCreated(t *testing.T) {
 	t.Run("so large", func(t *testing.T) {
-		a, b := simulate(t, with(simdev.QedrRoCE(), func(p *simdev.Profile) { p.GrantedCQE = 10 }), conn.Config{}).repeatedly(0)
-		requireRDMA(t, a, b)
+		a, b := repeatedly(rig.Simulate(t, rig.Altered(simdev.QedrRoCE(), func(p *simdev.Profile) { p.GrantedCQE = 10 }), conn.Config{}), 0)
+		rig.RequireRDMA(t, a, b)
 	})
 	t.Run("at all", func(t *testing.T) {
-		r := simulate(t, simdev.QedrRoCE(), conn.Config{})
-		r.client.sim.Fail("NewCQ", nil, -1)
-		a, _ := r.repeatedly(1)
-		assert.ErrorContains(t, fallbackOf(t, a), "create a completion queue of 8 entries")
+		r := rig.Simulate(t, simdev.QedrRoCE(), conn.Config{})
+		r.Client.Sim.Fail("NewCQ", nil, -1)
+		a, _ := repeatedly(r, 1)
+		assert.ErrorContains(t, rig.FallbackOf(t, a), "create a completion queue of 8 entries")
 	})
 }
 
 func TestF4OneMorePeerCannotBeRegistered(t *testing.T) {
 	const peers, limit = 256, 8 * MiB
-	r := simulate(t, simdev.QIB(), conn.Config{})
-	r.client.sim.SetLockLimit(limit)
-	r.server.sim.SetLockLimit(limit)
+	r := rig.Simulate(t, simdev.QIB(), conn.Config{})
+	r.Client.Sim.SetLockLimit(limit)
+	r.Server.Sim.SetLockLimit(limit)
 	var exchanges []func() error
 	for range peers {
-		a, b := r.pair()
-		requireRDMA(t, a, b)
-		exchanges = append(exchanges, func() error { return exchange(a, b, 100*KiB, 100*KiB) })
+		a, b := r.Pair()
+		rig.RequireRDMA(t, a, b)
+		exchanges = append(exchanges, func() error { return rig.Exchange(a, b, 100*KiB, 100*KiB) })
 	}
-	require.NoError(t, all(exchanges...))
-	assert.Equal(t, peers, r.server.Stats().RDMAConns)
-	assert.Empty(t, r.server.log.lines())
+	require.NoError(t, rig.All(exchanges...))
+	assert.Equal(t, peers, r.Server.Stats().RDMAConns)
+	assert.Empty(t, r.Server.Log.Lines())
 }
 
 func TestF5LockedMemoryIsScarce(t *testing.T) {
 	t.Run("64 KiB", func(t *testing.T) {
-		r := simulate(t, simdev.QIB(), conn.Config{})
-		r.client.sim.SetLockLimit(64 * KiB)
-		a, b := r.repeatedly(0)
-		requireRDMA(t, a, b)
+		r := rig.Simulate(t, simdev.QIB(), conn.Config{})
+		r.Client.Sim.SetLockLimit(64 * KiB)
+		a, b := repeatedly(r, 0)
+		rig.RequireRDMA(t, a, b)
 	})
 	t.Run("none", func(t *testing.T) {
-		r := simulate(t, simdev.MLX5(), conn.Config{})
-		r.client.sim.SetLockLimit(0)
-		a, _ := r.repeatedly(1)
+		r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
+		r.Client.Sim.SetLockLimit(0)
+		a, _ := repeatedly(r, 1)
 		var memory *rdma.MemoryError
-		require.ErrorAs(t, fallbackOf(t, a), &memory)
+		require.ErrorAs(t, rig.FallbackOf(t, a), &memory)
 		assert.Zero(t, memory.LockLimit)
-		assert.Contains(t, r.client.log.lines()[0], "the locked-memory limit is 0 B; raise it with ulimit -l")
+		assert.Contains(t, r.Client.Log.Lines()[0], "the locked-memory limit is 0 B; raise it with ulimit -l")
 	})
 }
 
 // TestEveryDeviceCallMayFail fails the first call, then the second, and so on
 // until a run makes too few. The rig checks that nothing leaks.
 func TestEveryDeviceCallMayFail(t *testing.T) {
-	for _, profile := range devices(simdev.MLX5(), simdev.CXGB4(), with(simdev.QIB(), func(p *simdev.Profile) { p.NoIPoIB = true })) {
+	for _, profile := range rig.Devices(simdev.MLX5(), simdev.CXGB4(), rig.Altered(simdev.QIB(), func(p *simdev.Profile) { p.NoIPoIB = true })) {
 		for _, mode := range []conn.Mode{conn.Auto, conn.RequireRDMA} {
 			for _, side := range []string{"client", "server"} {
 				t.Run(profile.Name+"/"+mode.String()+"/"+side, func(t *testing.T) {
@@ -137,26 +138,26 @@ const (
 )
 
 func failCall(t *testing.T, profile simdev.Profile, mode conn.Mode, onServer bool, n int) string {
-	r := simulate(t, profile, conn.Config{Mode: mode})
-	victim := r.client.sim
+	r := rig.Simulate(t, profile, conn.Config{Mode: mode})
+	victim := r.Client.Sim
 	if onServer {
-		victim = r.server.sim
+		victim = r.Server.Sim
 	}
 	victim.FailCall(n)
 	defer func() { t.Logf("call %d was %q", n, victim.Failed()) }()
 
-	l, err := r.server.Listen("tcp", "127.0.0.1:0")
+	l, err := r.Server.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		require.Equal(t, conn.RequireRDMA, mode, err)
-		assert.NotEmpty(t, reasonOf(t, err).Reason)
+		assert.NotEmpty(t, rig.ReasonOf(t, err).Reason)
 		return atSetUp
 	}
-	a, err := r.client.dial(l.Addr().String())
+	a, err := r.Client.Dial(l.Addr().String())
 	if err != nil {
 		require.Equal(t, conn.RequireRDMA, mode, err)
-		assert.NotEmpty(t, reasonOf(t, err).Reason)
+		assert.NotEmpty(t, rig.ReasonOf(t, err).Reason)
 		if onServer {
-			testbed.Eventually(t, "the listener has recorded why", func() bool { return len(r.server.Stats().Refusals) == 1 })
+			testbed.Eventually(t, "the listener has recorded why", func() bool { return len(r.Server.Stats().Refusals) == 1 })
 		}
 		return atSetUp
 	}
@@ -164,8 +165,8 @@ func failCall(t *testing.T, profile simdev.Profile, mode conn.Mode, onServer boo
 	_, writeErr := a.Write([]byte{0})
 	b, err := l.Accept()
 	require.NoError(t, err)
-	if len(r.client.Stats().Fallbacks) > 0 {
-		assert.NotEmpty(t, fallbackOf(t, b).Reason)
+	if len(r.Client.Stats().Fallbacks) > 0 {
+		assert.NotEmpty(t, rig.FallbackOf(t, b).Reason)
 		require.NoError(t, errors.Join(writeErr, converse(a, b)))
 		return atSetUp
 	}
@@ -176,10 +177,10 @@ func failCall(t *testing.T, profile simdev.Profile, mode conn.Mode, onServer boo
 		require.Equal(t, conn.RequireRDMA, mode, err)
 		for _, c := range []net.Conn{a, b} {
 			_, err := io.Copy(io.Discard, c)
-			assert.NotEmpty(t, reasonOf(t, err).Reason)
+			assert.NotEmpty(t, rig.ReasonOf(t, err).Reason)
 		}
 		return inTransfer
-	case statsOf(t, a).Failovers > 0:
+	case rig.StatsOf(t, a).Failovers > 0:
 		return inTransfer
 	case victim.Failed() == "":
 		return unharmed

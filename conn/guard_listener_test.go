@@ -15,6 +15,7 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/internal/wire"
@@ -41,10 +42,10 @@ func TestSilentSocketsAreCappedAndTimedOut(t *testing.T) {
 		require.NoError(t, err)
 		return line
 	}
-	inBubble(t, simdev.MLX5(), strict, func(b *bubble) {
+	rig.InBubble(t, simdev.MLX5(), rig.Strict, func(b *rig.Bubble) {
 		s := simulatedSiege(b)
 		s.withstand(func() {
-			live, heap := b.server.sim.Live(), liveHeap()
+			live, heap := b.Server.Sim.Live(), rig.LiveHeap()
 			crowd := make([]net.Conn, silentCrowd)
 			for i := range crowd {
 				// Most say nothing, and some stop within their hello or after it.
@@ -55,15 +56,15 @@ func TestSilentSocketsAreCappedAndTimedOut(t *testing.T) {
 				}
 			}
 			synctest.Wait()
-			assert.Equal(b, live, b.server.sim.Live(), "nothing is pinned before the token comes back")
-			assert.Less(b, (liveHeap()-heap)/silentCrowd, int64(4*KiB))
+			assert.Equal(b, live, b.Server.Sim.Live(), "nothing is pinned before the token comes back")
+			assert.Less(b, (rig.LiveHeap()-heap)/silentCrowd, int64(4*KiB))
 			for i, socket := range crowd {
 				require.Equal(b, i < silentCrowd-maxUnfinished, closedByPeer(socket), "socket %d", i)
 			}
 
 			began := time.Now()
-			client, server := b.connect(b.client)
-			require.NoError(b, exchange(client, server, 100, 100))
+			client, server := b.Connect(b.Client)
+			require.NoError(b, rig.Exchange(client, server, 100, 100))
 			assert.Zero(b, time.Since(began))
 
 			time.Sleep(15 * time.Second)
@@ -77,26 +78,26 @@ func TestSilentSocketsAreCappedAndTimedOut(t *testing.T) {
 // Without RequireRDMA a silent socket may be a client that waits for a greeting,
 // so it reaches the application, as it would on TCP.
 func TestSilentSocketsDoNotHoldUpAccept(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		for range silentCrowd {
-			b.sockets.Dial(0)
+			b.Sockets.Dial(0)
 		}
 		began := time.Now()
-		client, server := b.connect(b.client)
-		require.NoError(b, exchange(client, server, 100, 100))
+		client, server := b.Connect(b.Client)
+		require.NoError(b, rig.Exchange(client, server, 100, 100))
 		assert.Zero(b, time.Since(began))
 
 		for range maxUnfinished - 1 {
-			c, err := b.listener.Accept()
+			c, err := b.Listener.Accept()
 			require.NoError(b, err)
-			require.Equal(b, conn.ReasonPlainPeer, fallbackOf(b, c).Reason)
+			require.Equal(b, conn.ReasonPlainPeer, rig.FallbackOf(b, c).Reason)
 		}
 	})
 }
 
 func TestDeviceSilentSocketsKeepNobodyOut(t *testing.T) {
 	// The device plays no part until a token comes back, so one will do.
-	s, count := deviceSiege(t, testbed.Devices(t)[0], strict), silentCrowd
+	s, count := deviceSiege(t, testbed.Devices(t)[0], rig.Strict), silentCrowd
 	if testing.Short() {
 		count /= 10
 	}
@@ -110,7 +111,7 @@ func TestDeviceSilentSocketsKeepNobodyOut(t *testing.T) {
 		began := time.Now()
 		client, server := s.connect()
 		t.Logf("behind %d silent sockets, a client connected in %v", count, time.Since(began))
-		require.NoError(t, exchange(client, server, 100, 100))
+		require.NoError(t, rig.Exchange(client, server, 100, 100))
 		testbed.Eventually(t, "the handshakes are within their cap", func() bool {
 			return runtime.NumGoroutine()-goroutines < maxUnfinished+50
 		})
@@ -119,7 +120,7 @@ func TestDeviceSilentSocketsKeepNobodyOut(t *testing.T) {
 
 // A rogue that returns its token and then stalls does pin memory, for a while.
 func TestHandshakeWithoutAVerdictIsTimedOut(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		s := simulatedSiege(b)
 		s.withstand(func() {
 			for _, proves := range []bool{false, true} {
@@ -129,9 +130,9 @@ func TestHandshakeWithoutAVerdictIsTimedOut(t *testing.T) {
 				if proves {
 					require.NoError(b, r.qp.Prove(r.ctx, true))
 				}
-				require.Equal(b, 2, b.server.sim.Live().QPs)
+				require.Equal(b, 2, b.Server.Sim.Live().QPs)
 				time.Sleep(15*time.Second + time.Millisecond)
-				assert.Equal(b, 1, b.server.sim.Live().QPs)
+				assert.Equal(b, 1, b.Server.Sim.Live().QPs)
 				assert.True(b, closedByPeer(r.socket))
 			}
 		})

@@ -11,6 +11,7 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/internal/wire"
@@ -20,23 +21,23 @@ import (
 // A server says what it likes about addresses, so a failure that it causes must
 // not be held against another server.
 func TestRogueServerCannotKeepADiallerFromAnother(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		stolen := *simulatedSiege(b).greet().offer
 		stolen.Token = make([]byte, wire.TokenSize)
 		for _, endpoint := range stolen.Endpoints {
 			offer := stolen
 			offer.Endpoints = []wire.Endpoint{endpoint}
 			own, accepted := testbed.Sockets(0)
-			lied := start(func() error {
+			lied := rig.Start(func() error {
 				lines := &handshake.Socket{Conn: accepted}
 				_, err := lines.Receive()
 				return errors.Join(err, lines.Send(&wire.Line{Offer: &offer}), lines.Send(&wire.Line{Verdict: &wire.Verdict{}}))
 			})
-			c, err := b.client.DialOver(b.Context(), anotherHost{own})
+			c, err := b.Client.DialOver(b.Context(), anotherHost{own})
 			require.NoError(b, errors.Join(err, lied()))
-			require.Equal(b, conn.ReasonPath, fallbackOf(b, c).Reason)
+			require.Equal(b, conn.ReasonPath, rig.FallbackOf(b, c).Reason)
 		}
-		b.connect(b.client)
+		b.Connect(b.Client)
 	})
 }
 
@@ -48,7 +49,7 @@ func (anotherHost) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127,
 // It answers, so it is not frozen, but it never gives its target back.
 func TestChatteringPeerCannotKeepALoan(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := newBubble(t, newFabric(t), simdev.MLX5(), conn.Config{}, tight)
+		b := rig.NewBubble(t, rig.NewFabric(t), simdev.MLX5(), conn.Config{}, rig.Tight)
 		s := simulatedSiege(b)
 		var rogues []*rogue
 		for range 4 {
@@ -56,13 +57,13 @@ func TestChatteringPeerCannotKeepALoan(t *testing.T) {
 			r.borrow(1)
 			rogues = append(rogues, r)
 		}
-		client, server := b.connect(b.client)
-		for began := time.Now(); statsOf(b, client).Rendezvous.Bytes == 0; time.Sleep(500 * time.Millisecond) {
+		client, server := b.Connect(b.Client)
+		for began := time.Now(); rig.StatsOf(b, client).Rendezvous.Bytes == 0; time.Sleep(500 * time.Millisecond) {
 			require.Less(b, time.Since(began), 20*time.Second, "the others are still without a target")
 			for _, r := range rogues {
 				_ = r.send(wire.OpUpdate, nil)
 			}
-			require.NoError(b, oneWay(client, server, 2*MiB))
+			require.NoError(b, rig.OneWay(client, server, 2*MiB))
 		}
 	})
 }
@@ -74,9 +75,9 @@ func TestFrozenServerSpoilsNoNeighboursPath(t *testing.T) {
 }
 
 func frozenNeighbour(t *testing.T, thaws bool) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
-		b.connect(b.client)
-		host := rdma.NewHost(b.server.sim)
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		b.Connect(b.Client)
+		host := rdma.NewHost(b.Server.Sim)
 		requests := make(chan *rdma.Request, 8)
 		frozen := host.Listen(0, rdma.Options{}, func(r *rdma.Request) { requests <- r })
 		endpoints, err := frozen.Endpoints()
@@ -92,7 +93,7 @@ func frozenNeighbour(t *testing.T, thaws bool) {
 			no := &wire.Line{Verdict: &wire.Verdict{Refusal: handshake.Explain(rdma.ErrUnreachable)}}
 			time.AfterFunc(handshake.DialTimeout+2*time.Second, func() { _ = lines.Send(no) })
 		}
-		_, err = b.client.DialOver(b.Context(), own)
+		_, err = b.Client.DialOver(b.Context(), own)
 		require.Equal(b, thaws, err == nil, err)
 		for len(requests) > 0 {
 			(<-requests).Reject()
@@ -100,8 +101,8 @@ func frozenNeighbour(t *testing.T, thaws bool) {
 		frozen.Close()
 		host.Trim()
 
-		healthy, _ := b.connectSomehow(b.client)
-		info := infoOf(b, healthy)
+		healthy, _ := b.ConnectSomehow(b.Client)
+		info := rig.InfoOf(b, healthy)
 		require.True(b, info.RDMA, "%v", info.Fallback)
 	})
 }

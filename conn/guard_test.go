@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/internal/wire"
@@ -34,24 +35,24 @@ type siege struct {
 	windows   bool // the device binds a key to a queue pair
 }
 
-func simulatedSiege(b *bubble) *siege {
+func simulatedSiege(b *rig.Bubble) *siege {
 	return &siege{
-		T: b.T, server: b.server.Transport, listener: b.listener, windows: b.profile.Windows,
-		rogueHost: rdma.NewHost(b.fabric.NewHost(b.profile)),
-		connect:   func() (_, _ net.Conn) { return b.connect(b.client) },
+		T: b.T, server: b.Server.Transport, listener: b.Listener, windows: b.Profile.Windows,
+		rogueHost: rdma.NewHost(b.Fabric.NewHost(b.Profile)),
+		connect:   func() (_, _ net.Conn) { return b.Connect(b.Client) },
 		dial: func() net.Conn {
-			own, _ := b.sockets.Dial(0)
+			own, _ := b.Sockets.Dial(0)
 			return own
 		},
 	}
 }
 
 func deviceSiege(t *testing.T, device string, cfg conn.Config) *siege {
-	r := onDevice(t, device, cfg)
-	address := r.address()
+	r := rig.OnDevice(t, device, cfg)
+	address := r.Address()
 	return &siege{
-		T: t, server: r.server.Transport, listener: r.listener, device: device, windows: strings.HasPrefix(device, "rxe"),
-		rogueHost: rdma.System().WithBudget(16 * MiB), connect: r.connect,
+		T: t, server: r.Server.Transport, listener: r.Listener, device: device, windows: strings.HasPrefix(device, "rxe"),
+		rogueHost: rdma.System().WithBudget(16 * MiB), connect: r.Connect,
 		dial: func() net.Conn {
 			socket, err := net.Dial("tcp", address)
 			require.NoError(t, err)
@@ -77,13 +78,13 @@ func (s *siege) withstand(misdeeds func()) {
 	client, server := s.connect()
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
-	busy := start(func() error {
+	busy := rig.Start(func() error {
 		for {
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-time.After(300 * time.Millisecond):
-				if err := exchange(client, server, 1000, 500); err != nil {
+				if err := rig.Exchange(client, server, 1000, 500); err != nil {
 					return err
 				}
 			}
@@ -92,11 +93,11 @@ func (s *siege) withstand(misdeeds func()) {
 	misdeeds()
 	stop()
 	require.NoError(s, busy())
-	require.NoError(s, exchange(client, server, 64*KiB, 64*KiB))
+	require.NoError(s, rig.Exchange(client, server, 64*KiB, 64*KiB))
 	for _, c := range []net.Conn{client, server} {
-		requireRDMA(s, c)
-		assert.Zero(s, statsOf(s, c).Failovers)
-		assert.EqualValues(s, 64*KiB, statsOf(s, c).Rendezvous.Bytes)
+		rig.RequireRDMA(s, c)
+		assert.Zero(s, rig.StatsOf(s, c).Failovers)
+		assert.EqualValues(s, 64*KiB, rig.StatsOf(s, c).Rendezvous.Bytes)
 	}
 }
 
@@ -249,7 +250,7 @@ func TestRoguesHarmNobodyElse(t *testing.T) {
 			t.Run(profile.Name+"/"+misdeed.name, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
 					fabric := simdev.NewFabric()
-					s := simulatedSiege(newBubble(t, fabric, profile, conn.Config{}, conn.Config{}))
+					s := simulatedSiege(rig.NewBubble(t, fabric, profile, conn.Config{}, conn.Config{}))
 					s.withstand(func() { misdeed.commit(s) })
 					for _, violation := range fabric.Violations() {
 						assert.Equal(t, "flood", misdeed.name, violation)
@@ -284,7 +285,7 @@ func floodPastCredits(s *siege) {
 	}
 	r.hangUp()
 	assert.Error(s, s.rest(victim))
-	assert.LessOrEqual(s, statsOf(s, victim).BytesReceived, int64(16))
+	assert.LessOrEqual(s, rig.StatsOf(s, victim).BytesReceived, int64(16))
 }
 
 func misuseTokens(s *siege) {
@@ -387,7 +388,7 @@ func askAndNeverListen(s *siege) {
 	for range 1000 {
 		probes = (&wire.Record{Type: wire.Probe, Epoch: 1}).Append(probes)
 	}
-	before, goroutines := liveHeap(), runtime.NumGoroutine()
+	before, goroutines := rig.LiveHeap(), runtime.NumGoroutine()
 	for range 20 {
 		_, err := r.socket.Write(probes)
 		require.NoError(s, err)
@@ -395,15 +396,22 @@ func askAndNeverListen(s *siege) {
 	require.NoError(s, r.record(wire.Record{Type: wire.Fin}, nil))
 	_, err := victim.Read(make([]byte, 1))
 	require.Equal(s, io.EOF, err)
-	assert.Less(s, liveHeap()-before, int64(512*KiB))
+	assert.Less(s, rig.LiveHeap()-before, int64(512*KiB))
 	assert.Less(s, runtime.NumGoroutine()-goroutines, 20)
 }
 
-// liveHeap returns the bytes in use once the pools have been emptied.
-func liveHeap() int64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
+func TestPayloadWithAFalseAcknowledgementEndsTheRead(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		for _, onTCP := range []bool{false, true} {
+			r, victim := simulatedSiege(b).admit()
+			if onTCP {
+				r.failOver()
+				require.NoError(b, r.record(wire.Record{Type: wire.Data, Ack: 99}, r.next(1)))
+			} else {
+				require.NoError(b, r.send(wire.OpData, []byte{0}, func(h *wire.Header) { h.Ack = 99 }))
+			}
+			_, err := victim.Read(make([]byte, 9))
+			assert.ErrorIs(b, err, syscall.EPROTO)
+		}
+	})
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
@@ -44,7 +45,7 @@ func echoAll(l net.Listener, cleanEnds *atomic.Int64) {
 }
 
 // echoed sends n checked bytes in one write, and expects them back.
-func echoed(c net.Conn, n int) error { return oneWay(c, c, n) }
+func echoed(c net.Conn, n int) error { return rig.OneWay(c, c, n) }
 
 // echoer takes a device. It prints its address, and answers each line with the
 // number of streams that have ended cleanly.
@@ -107,7 +108,7 @@ var busyClient = testbed.NewRole("busy client", func(args []string) error {
 		_, _ = io.Copy(io.Discard, os.Stdin)
 		stopping.Store(true)
 	}()
-	if err := all(loops...); err != nil {
+	if err := rig.All(loops...); err != nil {
 		return err
 	}
 	return t.Close()
@@ -152,7 +153,7 @@ func TestGuestKilledClientsLeaveNothingBehind(t *testing.T) {
 		server.Say("")
 		assert.Equal(t, "0", server.Line(), "streams that ended cleanly")
 
-		c, err := newParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: device}).dial(address)
+		c, err := rig.NewParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: device}).Dial(address)
 		require.NoError(t, err)
 		require.NoError(t, echoed(c, 300*KiB))
 		require.NoError(t, c.Close())
@@ -165,7 +166,7 @@ func TestDeviceStoppedClientStallsOnlyItself(t *testing.T) {
 		assert.Empty(t, stopAClient(t, device, 64*MiB, 2*time.Second))
 		if !testing.Short() {
 			// Long enough for its loans to be taken back, if it has any just then.
-			t.Logf("short of memory, the failovers were %v", stopAClient(t, device, tight.MaxPinned, 7*time.Second))
+			t.Logf("short of memory, the failovers were %v", stopAClient(t, device, rig.Tight.MaxPinned, 7*time.Second))
 		}
 	})
 }
@@ -173,16 +174,16 @@ func TestDeviceStoppedClientStallsOnlyItself(t *testing.T) {
 // stopAClient stops one in mid-rendezvous while another makes large transfers. It
 // returns the server's failovers.
 func stopAClient(t *testing.T, device string, budget int64, pause time.Duration) map[conn.Reason]int64 {
-	server := newParty(t, nil, conn.Config{Device: device, MaxPinned: budget})
-	l := server.listen(t)
+	server := rig.NewParty(t, nil, conn.Config{Device: device, MaxPinned: budget})
+	l := server.ListenOnLoopback(t)
 	go echoAll(l, new(atomic.Int64))
 	stopped := busyClient.Start(t, device, l.Addr().String(), "4", "4")
 	require.Equal(t, "busy", stopped.Line())
 	require.NoError(t, stopped.Signal(syscall.SIGSTOP))
 
-	c, err := newParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: device}).dial(l.Addr().String())
+	c, err := rig.NewParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: device}).Dial(l.Addr().String())
 	require.NoError(t, err)
-	for began := time.Now(); statsOf(t, c).Rendezvous.Bytes < MiB || time.Since(began) < pause; time.Sleep(100 * time.Millisecond) {
+	for began := time.Now(); rig.StatsOf(t, c).Rendezvous.Bytes < MiB || time.Since(began) < pause; time.Sleep(100 * time.Millisecond) {
 		require.Less(t, time.Since(began), testbed.Patience)
 		require.NoError(t, echoed(c, 300*KiB))
 	}

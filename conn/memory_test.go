@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/rdma"
@@ -102,10 +103,10 @@ var crowdClient = testbed.NewRole("crowd client", func(args []string) error {
 		}
 		return upload(conns[i], 100+i%300)
 	}
-	if err := errors.Join(open(0), inParallel(total-1, 8, func(i int) error { return open(i + 1) })); err != nil {
+	if err := errors.Join(open(0), rig.InParallel(total-1, 8, func(i int) error { return open(i + 1) })); err != nil {
 		return err
 	}
-	if err := inParallel(heavy, heavy, func(i int) error { return upload(conns[i], 4*MiB) }); err != nil {
+	if err := rig.InParallel(heavy, heavy, func(i int) error { return upload(conns[i], 4*MiB) }); err != nil {
 		return err
 	}
 	if err := takeCensus(conn.Default()); err != nil {
@@ -114,21 +115,6 @@ var crowdClient = testbed.NewRole("crowd client", func(args []string) error {
 	_, err := io.Copy(io.Discard, os.Stdin)
 	return err
 })
-
-// inParallel calls f for 0 to n-1, on the given number of goroutines.
-func inParallel(n, workers int, f func(int) error) error {
-	var next atomic.Int64
-	work := make([]func() error, workers)
-	for w := range work {
-		work[w] = func() (err error) {
-			for i := int(next.Add(1)) - 1; i < n && err == nil; i = int(next.Add(1)) - 1 {
-				err = f(i)
-			}
-			return err
-		}
-	}
-	return all(work...)
-}
 
 // crowd runs both ends as an unprivileged user, with nothing configured.
 func crowd(t *testing.T, memlock, total, heavy int) (client, server census) {
@@ -175,7 +161,7 @@ var twoTransports = testbed.NewRole("two transports", func([]string) error {
 	var transports [2]*conn.Transport
 	var err error
 	for i := range transports {
-		if transports[i], err = conn.NewTransport(strict); err != nil {
+		if transports[i], err = conn.NewTransport(rig.Strict); err != nil {
 			return err
 		}
 	}
@@ -188,7 +174,7 @@ var twoTransports = testbed.NewRole("two transports", func([]string) error {
 	if err != nil {
 		return err
 	}
-	if err := inParallel(pairs, pairs, func(i int) error { return exchange(conns[i][0], conns[i][1], 2*MiB, MiB) }); err != nil {
+	if err := rig.InParallel(pairs, pairs, func(i int) error { return rig.Exchange(conns[i][0], conns[i][1], 2*MiB, MiB) }); err != nil {
 		return err
 	}
 	fmt.Println(transports[0].Stats().Budget)
@@ -202,7 +188,7 @@ func TestGuestTransportsShareOneBudgetAndGiveItBack(t *testing.T) {
 	pinned := func() int64 { return testbed.UsageOf(t, child.Pid).Pinned }
 	var most atomic.Int64
 	busy, rested := context.WithCancel(t.Context())
-	watched := start(func() error {
+	watched := rig.Start(func() error {
 		for ; busy.Err() == nil; time.Sleep(20 * time.Millisecond) {
 			most.Store(max(most.Load(), pinned()))
 		}
@@ -222,13 +208,13 @@ func TestGuestTransportsShareOneBudgetAndGiveItBack(t *testing.T) {
 // On the simulated device there is time to ask for more than the budget has.
 func TestBusyTransportsStayWithinTheSharedBudget(t *testing.T) {
 	const cgroup = 64 * MiB
-	sim := newFabric(t).NewHost(simdev.MLX5())
+	sim := rig.NewFabric(t).NewHost(simdev.MLX5())
 	sim.SetCgroupLimit(cgroup)
 	host := rdma.NewHost(sim)
-	r := &rig{TB: t, server: &party{sim: sim}, client: &party{sim: sim}}
-	for _, p := range []*party{r.server, r.client} {
+	r := &rig.Rig{TB: t, Server: &rig.Party{Sim: sim}, Client: &rig.Party{Sim: sim}}
+	for _, p := range []*rig.Party{r.Server, r.Client} {
 		var err error
-		p.Transport, err = conn.NewTransportOn(host, strict)
+		p.Transport, err = rig.NewTransportOn(host, rig.Strict)
 		require.NoError(t, err)
 		defer p.Close()
 	}
@@ -236,14 +222,14 @@ func TestBusyTransportsStayWithinTheSharedBudget(t *testing.T) {
 	var exchanges []func() error
 	var most atomic.Int64
 	for range 16 {
-		a, b := r.pair()
+		a, b := r.Pair()
 		exchanges = append(exchanges, func() error {
 			defer func() { most.Store(max(most.Load(), sim.Live().Pinned)) }()
-			return exchange(a, b, 2*MiB, MiB)
+			return rig.Exchange(a, b, 2*MiB, MiB)
 		})
 	}
 	idle := sim.Live().Pinned
-	require.NoError(t, all(exchanges...))
+	require.NoError(t, rig.All(exchanges...))
 	assert.True(t, host.Pressed(), "they wanted more")
 	assert.LessOrEqual(t, most.Load(), int64(cgroup/8))
 	testbed.Eventually(t, "the loans are back", func() bool { return sim.Live().Pinned <= idle })

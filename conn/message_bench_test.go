@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -16,14 +17,14 @@ import (
 // Both ends are in this process, so the allocations are those of both.
 
 // A messageLoad sets up a connection, and returns one operation on it.
-type messageLoad func(r *messageRig, a, b *conn.MessageConn, size int) func() error
+type messageLoad func(r *rig.MessageRig, a, b *conn.MessageConn, size int) func() error
 
 // echoing has both ends use the same pair of calls, and makes a round trip.
-func echoing(end func(r *messageRig, p *party, c *conn.MessageConn, size int) (send, receive func() error)) messageLoad {
-	return func(r *messageRig, a, b *conn.MessageConn, size int) func() error {
-		send, receive := end(r, r.client, a, size)
-		answer, listen := end(r, r.server, b, size)
-		echoed := start(func() (err error) {
+func echoing(end func(r *rig.MessageRig, p *rig.Party, c *conn.MessageConn, size int) (send, receive func() error)) messageLoad {
+	return func(r *rig.MessageRig, a, b *conn.MessageConn, size int) func() error {
+		send, receive := end(r, r.Client, a, size)
+		answer, listen := end(r, r.Server, b, size)
+		echoed := rig.Start(func() (err error) {
 			for err == nil {
 				if err = listen(); err == nil {
 					err = answer()
@@ -36,11 +37,11 @@ func echoing(end func(r *messageRig, p *party, c *conn.MessageConn, size int) (s
 	}
 }
 
-func onWindow(op func(r *messageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error) messageLoad {
-	return func(r *messageRig, a, b *conn.MessageConn, size int) func() error {
-		_, h := r.expose(b, size, mayAll)
-		local := r.kept(r.client, 1, size)
-		return func() error { return errors.Join(op(r, a, h, local), a.Flush(r.ctx)) }
+func onWindow(op func(r *rig.MessageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error) messageLoad {
+	return func(r *rig.MessageRig, a, b *conn.MessageConn, size int) func() error {
+		_, h := r.Expose(b, size, rig.MayAll)
+		local := r.Kept(r.Client, 1, size)
+		return func() error { return errors.Join(op(r, a, h, local), a.Flush(r.Ctx)) }
 	}
 }
 
@@ -49,46 +50,46 @@ var messageLoads = []struct {
 	sizes []int
 	load  messageLoad
 }{
-	{"ReceiveInto", []int{64, 32 * KiB, MiB}, echoing(func(r *messageRig, _ *party, c *conn.MessageConn, size int) (send, receive func() error) {
+	{"ReceiveInto", []int{64, 32 * KiB, MiB}, echoing(func(r *rig.MessageRig, _ *rig.Party, c *conn.MessageConn, size int) (send, receive func() error) {
 		p := make([]byte, size)
-		return func() error { return c.Send(r.ctx, p) }, func() error { _, err := c.ReceiveInto(r.ctx, p); return err }
+		return func() error { return c.Send(r.Ctx, p) }, func() error { _, err := c.ReceiveInto(r.Ctx, p); return err }
 	})},
-	{"Receive", []int{64, MiB}, echoing(func(r *messageRig, _ *party, c *conn.MessageConn, size int) (send, receive func() error) {
+	{"Receive", []int{64, MiB}, echoing(func(r *rig.MessageRig, _ *rig.Party, c *conn.MessageConn, size int) (send, receive func() error) {
 		p := make([]byte, size)
-		return func() error { return c.Send(r.ctx, p) }, func() error { b, err := c.Receive(r.ctx); return errors.Join(err, b.Release()) }
+		return func() error { return c.Send(r.Ctx, p) }, func() error { b, err := c.Receive(r.Ctx); return errors.Join(err, b.Release()) }
 	})},
-	{"ReceiveBuffer", []int{64 * KiB, MiB}, echoing(func(r *messageRig, p *party, c *conn.MessageConn, size int) (send, receive func() error) {
-		header, source, sink := make([]byte, 64), r.kept(p, 1, size), r.kept(p, 0, size)
-		return func() error { return c.SendBuffer(r.ctx, header, whole(source)) }, func() error {
-			b, err := c.ReceiveBuffer(r.ctx, func([]byte, int) conn.Buffer { return whole(sink) })
+	{"ReceiveBuffer", []int{64 * KiB, MiB}, echoing(func(r *rig.MessageRig, p *rig.Party, c *conn.MessageConn, size int) (send, receive func() error) {
+		header, source, sink := make([]byte, 64), r.Kept(p, 1, size), r.Kept(p, 0, size)
+		return func() error { return c.SendBuffer(r.Ctx, header, rig.Whole(source)) }, func() error {
+			b, err := c.ReceiveBuffer(r.Ctx, func([]byte, int) conn.Buffer { return rig.Whole(sink) })
 			return errors.Join(err, b.Release())
 		}
 	})},
-	{"Put", []int{64, MiB}, onWindow(func(r *messageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error {
-		return c.Put(r.ctx, h, 0, local.Bytes())
+	{"Put", []int{64, MiB}, onWindow(func(r *rig.MessageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error {
+		return c.Put(r.Ctx, h, 0, local.Bytes())
 	})},
-	{"PutBuffer", []int{MiB}, onWindow(func(r *messageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error {
-		return c.PutBuffer(r.ctx, h, 0, whole(local))
+	{"PutBuffer", []int{MiB}, onWindow(func(r *rig.MessageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error {
+		return c.PutBuffer(r.Ctx, h, 0, rig.Whole(local))
 	})},
-	{"Get", []int{64, MiB}, onWindow(func(r *messageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error {
-		return c.Get(r.ctx, h, 0, local.Bytes())
+	{"Get", []int{64, MiB}, onWindow(func(r *rig.MessageRig, c *conn.MessageConn, h conn.Handle, local conn.Buffer) error {
+		return c.Get(r.Ctx, h, 0, local.Bytes())
 	})},
-	{"FetchAdd", []int{8}, onWindow(func(r *messageRig, c *conn.MessageConn, h conn.Handle, _ conn.Buffer) error {
-		_, err := c.FetchAdd(r.ctx, h, 0, 1)
+	{"FetchAdd", []int{8}, onWindow(func(r *rig.MessageRig, c *conn.MessageConn, h conn.Handle, _ conn.Buffer) error {
+		_, err := c.FetchAdd(r.Ctx, h, 0, 1)
 		return err
 	})},
 }
 
-func benchmarkMessages(b *testing.B, newRig func(*testing.B) *rig) {
+func benchmarkMessages(b *testing.B, newRig func(*testing.B) *rig.Rig) {
 	for _, load := range messageLoads {
 		for _, size := range load.sizes {
 			for _, kind := range []string{"background", "cancellable"} {
 				b.Run(fmt.Sprintf("%s/%d/%s", load.name, size, kind), func(b *testing.B) {
-					r := unhurried(newMessageRig(newRig(b), false))
+					r := rig.Unhurried(rig.NewMessageRig(newRig(b), false))
 					if kind == "background" {
-						r.ctx = context.Background()
+						r.Ctx = context.Background()
 					}
-					client, server := r.pair()
+					client, server := r.Pair()
 					op := load.load(r, client, server, size)
 					for range 20 { // Loans and registrations settle.
 						require.NoError(b, op())
@@ -106,19 +107,19 @@ func benchmarkMessages(b *testing.B, newRig func(*testing.B) *rig) {
 }
 
 func BenchmarkSimulatedMessages(b *testing.B) {
-	benchmarkMessages(b, func(b *testing.B) *rig {
-		return simulate(b, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Spin: -1})
+	benchmarkMessages(b, func(b *testing.B) *rig.Rig {
+		return rig.Simulate(b, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Spin: -1})
 	})
 }
 
 func BenchmarkTCPMessages(b *testing.B) {
-	benchmarkMessages(b, func(b *testing.B) *rig { return onDevice(b, "", conn.Config{Mode: conn.TCPOnly}) })
+	benchmarkMessages(b, func(b *testing.B) *rig.Rig { return rig.OnDevice(b, "", conn.Config{Mode: conn.TCPOnly}) })
 }
 
 func BenchmarkDeviceMessages(b *testing.B) {
 	for _, device := range testbed.Devices(b) {
 		b.Run(device, func(b *testing.B) {
-			benchmarkMessages(b, func(b *testing.B) *rig { return onDevice(b, device, strict) })
+			benchmarkMessages(b, func(b *testing.B) *rig.Rig { return rig.OnDevice(b, device, rig.Strict) })
 		})
 	}
 }

@@ -17,12 +17,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
 // eachPairOfModes runs test for the modes in which two ends can connect.
-func eachPairOfModes(t *testing.T, test func(r *messageRig, client conn.Mode)) {
+func eachPairOfModes(t *testing.T, test func(r *rig.MessageRig, client conn.Mode)) {
 	mlx5 := []simdev.Profile{simdev.MLX5()}
 	for _, modes := range [][2]conn.Mode{
 		{conn.Auto, conn.Auto}, {conn.RequireRDMA, conn.RequireRDMA}, {conn.Auto, conn.TCPOnly},
@@ -30,14 +31,14 @@ func eachPairOfModes(t *testing.T, test func(r *messageRig, client conn.Mode)) {
 	} {
 		t.Run(modes[0].String()+" to "+modes[1].String(), func(t *testing.T) {
 			t.Parallel()
-			test(newMessageRig(simulateHosts(t, mlx5, mlx5, conn.Config{Mode: modes[0]}, conn.Config{Mode: modes[1]}), false), modes[0])
+			test(rig.NewMessageRig(rig.SimulateHosts(t, mlx5, mlx5, conn.Config{Mode: modes[0]}, conn.Config{Mode: modes[1]}), false), modes[0])
 		})
 	}
 }
 
 func TestStreamThatMeetsMessagesIsToldSo(t *testing.T) {
-	eachPairOfModes(t, func(r *messageRig, client conn.Mode) {
-		c, err := r.client.dial(r.listener.Addr().String())
+	eachPairOfModes(t, func(r *rig.MessageRig, client conn.Mode) {
+		c, err := r.Client.Dial(r.MessageListener.Addr().String())
 		if client == conn.TCPOnly { // It sends no hello, and so finds out at its first Read.
 			require.NoError(r, err)
 			_, err = io.WriteString(c, "GET / HTTP/1.1\r\n\r\n")
@@ -46,24 +47,24 @@ func TestStreamThatMeetsMessagesIsToldSo(t *testing.T) {
 		}
 		require.ErrorIs(r, err, conn.ErrMismatch)
 
-		a, b := r.pair()
-		require.NoError(r, errors.Join(a.Send(r.ctx), r.expect(b, 0, 0)), "Accept returned the next client")
+		a, b := r.Pair()
+		require.NoError(r, errors.Join(a.Send(r.Ctx), r.Expect(b, 0, 0)), "Accept returned the next client")
 	})
 }
 
 func TestMessagesThatMeetAStreamAreToldSo(t *testing.T) {
-	eachPairOfModes(t, func(r *messageRig, _ conn.Mode) {
-		_, err := r.client.DialMessages(r.ctx, "tcp", r.address())
+	eachPairOfModes(t, func(r *rig.MessageRig, _ conn.Mode) {
+		_, err := r.Client.DialMessages(r.Ctx, "tcp", r.Address())
 		require.ErrorIs(r, err, conn.ErrMismatch)
-		a, b := r.connect()
-		require.NoError(r, exchange(a, b, 10, 10), "Accept returned the next client")
+		a, b := r.Connect()
+		require.NoError(r, rig.Exchange(a, b, 10, 10), "Accept returned the next client")
 	})
 }
 
 func TestSilentClientOfMessagesIsToldWhatTheyAre(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		own, accepted := testbed.Sockets(0)
-		_, err := b.server.MessageServer(b.Context(), accepted)
+		_, err := b.Server.MessageServer(b.Context(), accepted)
 		require.ErrorIs(b, err, conn.ErrMismatch)
 		said, err := io.ReadAll(own)
 		require.NoError(b, err)
@@ -73,10 +74,10 @@ func TestSilentClientOfMessagesIsToldWhatTheyAre(t *testing.T) {
 
 func TestMessagesThatMeetAPlainServerFail(t *testing.T) {
 	for _, answer := range []string{"HTTP/1.1 400 Bad Request\r\n\r\n", ""} {
-		inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
+		rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 			own, accepted := testbed.Sockets(0)
 			_, _ = io.WriteString(accepted, answer)
-			_, err := b.client.MessageClient(b.Context(), own)
+			_, err := b.Client.MessageClient(b.Context(), own)
 			require.ErrorContains(b, err, "did not answer as verbline does")
 			_, err = own.Read(make([]byte, 1))
 			require.ErrorIs(b, err, net.ErrClosed, "it takes the socket over even if it fails")
@@ -86,11 +87,11 @@ func TestMessagesThatMeetAPlainServerFail(t *testing.T) {
 
 func TestLowerLimitOnMessagesBindsBothEnds(t *testing.T) {
 	mlx5 := []simdev.Profile{simdev.MLX5()}
-	r := newMessageRig(simulateHosts(t, mlx5, mlx5, conn.Config{}, conn.Config{MaxMessage: 100}), true)
-	a, b := r.pair()
+	r := rig.NewMessageRig(rig.SimulateHosts(t, mlx5, mlx5, conn.Config{}, conn.Config{MaxMessage: 100}), true)
+	a, b := r.Pair()
 	for from, to := range map[*conn.MessageConn]*conn.MessageConn{a: b, b: a} {
-		require.ErrorIs(t, from.Send(r.ctx, make([]byte, 101)), conn.ErrTooLarge)
-		require.NoError(t, errors.Join(from.Send(r.ctx, testbed.Bytes(1, 100)), r.expect(to, 1, 100)))
+		require.ErrorIs(t, from.Send(r.Ctx, make([]byte, 101)), conn.ErrTooLarge)
+		require.NoError(t, errors.Join(from.Send(r.Ctx, testbed.Bytes(1, 100)), r.Expect(to, 1, 100)))
 	}
 }
 
@@ -119,72 +120,74 @@ func (c tapped) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
-func messagesOverTLS(r *messageRig) {
+func messagesOverTLS(r *rig.MessageRig) {
 	clientTLS, serverTLS := selfSigned(r)
 	for _, secure := range []bool{false, true} {
-		var seen lockedBuffer
+		var seen rig.LockedBuffer
 		own, accepted := testbed.TCPPair(r)
 		if own, accepted = (tapped{own, &seen}), (tapped{accepted, &seen}); secure {
 			own, accepted = tls.Client(own, clientTLS), tls.Server(accepted, serverTLS)
 		}
-		a, b, err := r.pairOver(own, accepted)
+		a, b, err := r.PairOver(own, accepted)
 		require.NoError(r, err)
 		require.True(r, a.Info().RDMA)
-		require.NoError(r, errors.Join(a.Send(r.ctx, testbed.Bytes(1, 100*KiB)), a.Close(), r.expect(b, 1, 100*KiB)))
-		_, err = b.Receive(r.ctx)
+		require.NoError(r, errors.Join(a.Send(r.Ctx, testbed.Bytes(1, 100*KiB)), a.Close(), r.Expect(b, 1, 100*KiB)))
+		_, err = b.Receive(r.Ctx)
 		require.Equal(r, io.EOF, err)
 
-		seen.mu.Lock()
-		assert.Equal(r, !secure, bytes.Contains(seen.text.Bytes(), []byte("token")))
-		seen.mu.Unlock()
+		seen.Mu.Lock()
+		assert.Equal(r, !secure, bytes.Contains(seen.Text.Bytes(), []byte("token")))
+		seen.Mu.Unlock()
 	}
 
 	stranger, _ := selfSigned(r)
 	own, accepted := testbed.TCPPair(r)
-	_, _, err := r.pairOver(tls.Client(own, stranger), tls.Server(accepted, serverTLS))
+	_, _, err := r.PairOver(tls.Client(own, stranger), tls.Server(accepted, serverTLS))
 	require.ErrorAs(r, err, new(*tls.CertificateVerificationError))
 }
 
 func TestHandshakeOverTLS(t *testing.T) {
-	messagesOverTLS(newMessageRig(simulate(t, simdev.MLX5(), strict), true))
+	messagesOverTLS(rig.NewMessageRig(rig.Simulate(t, simdev.MLX5(), rig.Strict), true))
 }
 
 func TestDeviceHandshakeOverTLS(t *testing.T) {
-	testbed.EachDevice(t, func(t *testing.T, device string) { messagesOverTLS(newMessageRig(onDevice(t, device, strict), true)) })
+	testbed.EachDevice(t, func(t *testing.T, device string) {
+		messagesOverTLS(rig.NewMessageRig(rig.OnDevice(t, device, rig.Strict), true))
+	})
 }
 
 func TestFailoverAndReturnRunInsideTLS(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
-		r := b.messages()
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		r := b.Messages()
 		clientTLS, serverTLS := selfSigned(b)
-		own, accepted := r.sockets()
-		client, server, err := r.pairOver(tls.Client(own, clientTLS), tls.Server(accepted, serverTLS))
+		own, accepted := r.NewSockets()
+		client, server, err := r.PairOver(tls.Client(own, clientTLS), tls.Server(accepted, serverTLS))
 		require.NoError(b, err)
 		for _, onRDMA := range []bool{false, true} {
 			if onRDMA {
-				b.client.sim.Restore(b.client.device)
+				b.Client.Sim.Restore(b.Client.Device)
 			} else {
-				removeClientDevice(b)
+				rig.RemoveClientDevice(b)
 			}
-			b.awaitMessages(onRDMA, client, server)
-			require.NoError(b, errors.Join(client.Send(r.ctx, testbed.Bytes(1, 300*KiB)), r.expect(server, 1, 300*KiB)))
+			b.AwaitMessages(onRDMA, client, server)
+			require.NoError(b, errors.Join(client.Send(r.Ctx, testbed.Bytes(1, 300*KiB)), r.Expect(server, 1, 300*KiB)))
 		}
 	})
 }
 
 func TestHandshakeOverAPipe(t *testing.T) {
-	r := newMessageRig(simulate(t, simdev.MLX5(), conn.Config{}), false)
-	a, b, err := r.pairOver(net.Pipe())
+	r := rig.NewMessageRig(rig.Simulate(t, simdev.MLX5(), conn.Config{}), false)
+	a, b, err := r.PairOver(net.Pipe())
 	require.NoError(t, err)
-	require.NoError(t, errors.Join(a.Send(r.ctx, testbed.Bytes(1, 100*KiB)), r.expect(b, 1, 100*KiB), a.Close()))
+	require.NoError(t, errors.Join(a.Send(r.Ctx, testbed.Bytes(1, 100*KiB)), r.Expect(b, 1, 100*KiB), a.Close()))
 }
 
 func TestHandshakeOverAConnectionEndsWithItsContext(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
-		r := b.messages()
-		for _, shake := range []func(context.Context, net.Conn) (*conn.MessageConn, error){b.client.MessageClient, b.server.MessageServer} {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		r := b.Messages()
+		for _, shake := range []func(context.Context, net.Conn) (*conn.MessageConn, error){b.Client.MessageClient, b.Server.MessageServer} {
 			own, _ := testbed.Sockets(0)
-			_, err := shake(r.briefly(), own)
+			_, err := shake(r.Briefly(), own)
 			require.ErrorIs(b, err, context.DeadlineExceeded)
 		}
 	})

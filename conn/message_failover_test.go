@@ -1,11 +1,8 @@
 package conn_test
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"io"
-	"net"
 	"os"
 	"testing"
 	"time"
@@ -14,51 +11,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// messages returns a rig over the bubble's two processes.
-func (b *bubble) messages() *messageRig {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
-	b.Cleanup(func() {
-		cancel()
-		assert.Zero(b, b.client.Stats().Buffers+b.server.Stats().Buffers, "buffers that nobody released")
-	})
-	as := func(p *process) *party { return &party{Transport: p.Transport, sim: p.sim} }
-	return &messageRig{
-		rig: &rig{TB: b, client: as(b.client), server: as(b.server), fabric: b.fabric}, ctx: ctx, pins: true,
-		sockets: func() (client, server net.Conn) {
-			own, accepted := testbed.Sockets(b.tcpLatency)
-			b.client.sockets, b.server.sockets = append(b.client.sockets, own), append(b.server.sockets, accepted)
-			return own, accepted
-		},
-	}
-}
-
-// awaitMessages is [bubble.await] for message connections.
-func (b *bubble) awaitMessages(onRDMA bool, conns ...*conn.MessageConn) {
-	b.Helper()
-	began := time.Now()
-	for _, c := range conns {
-		for ; c.Info().RDMA != onRDMA; time.Sleep(100 * time.Millisecond) {
-			require.Less(b, time.Since(began), time.Minute, "still %+v", c.Info())
-		}
-	}
-}
-
-// inTurn runs the steps until one fails.
-func inTurn(steps ...func() error) error {
-	for i, step := range steps {
-		if err := step(); err != nil {
-			return fmt.Errorf("step %d: %w", i, err)
-		}
-	}
-	return nil
-}
-
 // A messageScript sets a connection up, and returns the exchange that is to be broken.
-type messageScript func(r *messageRig, client, server *conn.MessageConn) (play func())
+type messageScript func(r *rig.MessageRig, client, server *conn.MessageConn) (play func())
 
 // breakMessagesAtEveryStep is TestBreakAtEveryStepLosesNothing for a script of messages.
 func breakMessagesAtEveryStep(t *testing.T, script messageScript) {
@@ -67,13 +26,13 @@ func breakMessagesAtEveryStep(t *testing.T, script messageScript) {
 			step, failedOver := 0, 0
 			for reached := true; reached && !t.Failed(); {
 				step++
-				inBubble(t, breakage.profile(), scripted, func(b *bubble) {
-					b.tcpLatency = time.Duration(step%3) * hop
-					r := b.messages()
-					client, server := r.pair()
+				rig.InBubble(t, breakage.profile(), scripted, func(b *rig.Bubble) {
+					b.TCPLatency = time.Duration(step%3) * hop
+					r := b.Messages()
+					client, server := r.Pair()
 					require.True(b, client.Info().RDMA)
 					play := script(r, client, server)
-					b.fabric.SetLink(simdev.Link{Latency: hop})
+					b.Fabric.SetLink(simdev.Link{Latency: hop})
 					wasReached := breakage.arrange(b, step)
 					play()
 					if reached = wasReached(); server.Stats().Failovers > 0 {
@@ -89,26 +48,26 @@ func breakMessagesAtEveryStep(t *testing.T, script messageScript) {
 }
 
 func TestBreakAtEveryStepKeepsMessagesOnceAndInOrder(t *testing.T) {
-	breakMessagesAtEveryStep(t, func(r *messageRig, a, b *conn.MessageConn) func() {
+	breakMessagesAtEveryStep(t, func(r *rig.MessageRig, a, b *conn.MessageConn) func() {
 		const n = 20 * KiB // above the eager limit
-		sink := r.kept(r.server, 0, n)
+		sink := r.Kept(r.Server, 0, n)
 		into := func(seed int, header string) func() error {
 			return func() error {
 				var seen string
-				body, err := b.ReceiveBuffer(r.ctx, func(header []byte, _ int) conn.Buffer { seen = string(header); return whole(sink) })
+				body, err := b.ReceiveBuffer(r.Ctx, func(header []byte, _ int) conn.Buffer { seen = string(header); return rig.Whole(sink) })
 				assert.Equal(r, header, seen)
-				return errors.Join(err, holds(body.Bytes(), seed, n), body.Release())
+				return errors.Join(err, rig.CheckBytes(body.Bytes(), seed, n), body.Release())
 			}
 		}
 		return func() {
-			served := start(func() error {
-				return inTurn(
-					func() error { return r.expect(b, 1, 64) },
-					func() error { return r.expect(b, 1, 0) },
+			served := rig.Start(func() error {
+				return rig.InTurn(
+					func() error { return r.Expect(b, 1, 64) },
+					func() error { return r.Expect(b, 1, 0) },
 					into(2, "fresh key"), into(3, "kept key"),
-					func() error { return b.SendBuffer(r.ctx, nil, r.alloc(r.server, 5, n)) },
-					func() error { return r.expect(b, 4, n) },
-					func() error { return b.Send(r.ctx, testbed.Bytes(6, 900)) },
+					func() error { return b.SendBuffer(r.Ctx, nil, r.Alloc(r.Server, 5, n)) },
+					func() error { return r.Expect(b, 4, n) },
+					func() error { return b.Send(r.Ctx, testbed.Bytes(6, 900)) },
 					func() error {
 						if err := b.Close(); !errors.Is(err, os.ErrDeadlineExceeded) {
 							return err
@@ -117,18 +76,18 @@ func TestBreakAtEveryStepKeepsMessagesOnceAndInOrder(t *testing.T) {
 					},
 				)
 			})
-			err := inTurn(
-				func() error { return errors.Join(a.Send(r.ctx, testbed.Bytes(1, 64)), a.Send(r.ctx)) },
-				func() error { return a.SendBuffer(r.ctx, []byte("fresh key"), r.alloc(r.client, 2, n)) },
-				func() error { return a.SendBuffer(r.ctx, []byte("kept key"), r.alloc(r.client, 3, n)) },
-				func() error { return a.Send(r.ctx, testbed.Bytes(4, n)) }, // through staging
-				func() error { return r.expect(a, 5, n) },                  // into a buffer of the library's
-				func() error { return r.expect(a, 6, 900) },
+			err := rig.InTurn(
+				func() error { return errors.Join(a.Send(r.Ctx, testbed.Bytes(1, 64)), a.Send(r.Ctx)) },
+				func() error { return a.SendBuffer(r.Ctx, []byte("fresh key"), r.Alloc(r.Client, 2, n)) },
+				func() error { return a.SendBuffer(r.Ctx, []byte("kept key"), r.Alloc(r.Client, 3, n)) },
+				func() error { return a.Send(r.Ctx, testbed.Bytes(4, n)) }, // through staging
+				func() error { return r.Expect(a, 5, n) },                  // into a buffer of the library's
+				func() error { return r.Expect(a, 6, 900) },
 			)
 			require.NoError(r, errors.Join(err, served()))
-			_, err = a.Receive(r.ctx)
+			_, err = a.Receive(r.Ctx)
 			require.Equal(r, io.EOF, err)
-			require.NoError(r, sink.Wait(r.ctx))
+			require.NoError(r, sink.Wait(r.Ctx))
 		}
 	})
 }
@@ -138,13 +97,13 @@ func TestBodyInPlaceIsFinishedAfterABreak(t *testing.T) {
 	const n = 2*MiB + 5
 	mixed := 0
 	for step, reached := 1, true; reached; step++ {
-		inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
-			r := b.messages()
-			client, server := r.pair()
-			source := r.kept(r.client, 1, n)
+		rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+			r := b.Messages()
+			client, server := r.Pair()
+			source := r.Kept(r.Client, 1, n)
 			wasReached := atRequest(step%2 == 0)(b, step)
-			sent := start(func() error { return client.SendBuffer(r.ctx, nil, whole(source)) })
-			require.NoError(b, errors.Join(r.expect(server, 1, n), sent(), source.Wait(r.ctx)), "step %d", step)
+			sent := rig.Start(func() error { return client.SendBuffer(r.Ctx, nil, rig.Whole(source)) })
+			require.NoError(b, errors.Join(r.Expect(server, 1, n), sent(), source.Wait(r.Ctx)), "step %d", step)
 			if copied := server.Stats().BytesCopied; copied > 0 && copied < n {
 				mixed++
 			}
@@ -156,22 +115,22 @@ func TestBodyInPlaceIsFinishedAfterABreak(t *testing.T) {
 
 func TestMessagesAndWindowsFollowTheConnectionThereAndBack(t *testing.T) {
 	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.CXGB4()} {
-		inBubble(t, profile, conn.Config{}, func(b *bubble) {
-			r := b.messages()
-			client, server := r.pair()
+		rig.InBubble(t, profile, conn.Config{}, func(b *rig.Bubble) {
+			r := b.Messages()
+			client, server := r.Pair()
 			const n = 100 * KiB
 			var handles []conn.Handle
 			use := func(seed int, onRDMA bool) {
-				b.awaitMessages(onRDMA, client, server)
-				_, h := r.expose(server, n, conn.MayGet|conn.MayPut) // The earlier ones go on working too.
+				b.AwaitMessages(onRDMA, client, server)
+				_, h := r.Expose(server, n, conn.MayGet|conn.MayPut) // The earlier ones go on working too.
 				handles = append(handles, h)
 				before, got := client.Stats(), make([]byte, n)
 				for i, h := range handles {
-					require.NoError(b, errors.Join(client.Put(r.ctx, h, 0, testbed.Bytes(seed+i, n)), client.Get(r.ctx, h, 0, got), client.Flush(r.ctx)))
-					require.NoError(b, holds(got, seed+i, n))
+					require.NoError(b, errors.Join(client.Put(r.Ctx, h, 0, testbed.Bytes(seed+i, n)), client.Get(r.Ctx, h, 0, got), client.Flush(r.Ctx)))
+					require.NoError(b, rig.CheckBytes(got, seed+i, n))
 				}
-				sent := start(func() error { return client.SendBuffer(r.ctx, nil, r.alloc(r.client, seed, n)) })
-				require.NoError(b, errors.Join(r.expect(server, seed, n), sent()))
+				sent := rig.Start(func() error { return client.SendBuffer(r.Ctx, nil, r.Alloc(r.Client, seed, n)) })
+				require.NoError(b, errors.Join(r.Expect(server, seed, n), sent()))
 
 				byDevice := 0
 				if onRDMA {
@@ -181,10 +140,10 @@ func TestMessagesAndWindowsFollowTheConnectionThereAndBack(t *testing.T) {
 				assert.EqualValues(b, byDevice, client.Stats().Direct.Bytes-before.Direct.Bytes)
 			}
 			use(10, true)
-			for round, p := range []*process{b.server, b.client} {
-				p.sim.Remove(p.device)
+			for round, p := range []*rig.Process{b.Server, b.Client} {
+				p.Sim.Remove(p.Device)
 				use(20+round, false)
-				p.sim.Restore(p.device)
+				p.Sim.Restore(p.Device)
 				use(30+round, true)
 			}
 		})
@@ -194,32 +153,32 @@ func TestMessagesAndWindowsFollowTheConnectionThereAndBack(t *testing.T) {
 // Unloading a driver waits for every process to let go of its device.
 func TestRemovedDeviceIsLetGoWhileBuffersAndWindowsLive(t *testing.T) {
 	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.IRDMA()} {
-		inBubble(t, profile, conn.Config{}, func(b *bubble) {
-			r := b.messages()
-			client, server := r.pair()
+		rig.InBubble(t, profile, conn.Config{}, func(b *rig.Bubble) {
+			r := b.Messages()
+			client, server := r.Pair()
 			const n = 600 * KiB
-			memory, h := r.expose(server, n, conn.MayGet|conn.MayPut)
-			source, sink := r.kept(r.client, 1, n), r.kept(r.server, 0, n)
-			require.NoError(b, errors.Join(client.PutBuffer(r.ctx, h, 0, whole(source)), client.Get(r.ctx, h, 0, make([]byte, n))))
-			sent := start(func() error {
-				return errors.Join(client.SendBuffer(r.ctx, nil, whole(source)), client.SendBuffer(r.ctx, nil, whole(source)))
+			memory, h := r.Expose(server, n, conn.MayGet|conn.MayPut)
+			source, sink := r.Kept(r.Client, 1, n), r.Kept(r.Server, 0, n)
+			require.NoError(b, errors.Join(client.PutBuffer(r.Ctx, h, 0, rig.Whole(source)), client.Get(r.Ctx, h, 0, make([]byte, n))))
+			sent := rig.Start(func() error {
+				return errors.Join(client.SendBuffer(r.Ctx, nil, rig.Whole(source)), client.SendBuffer(r.Ctx, nil, rig.Whole(source)))
 			})
-			body, err := server.ReceiveBuffer(r.ctx, func([]byte, int) conn.Buffer { return whole(sink) })
+			body, err := server.ReceiveBuffer(r.Ctx, func([]byte, int) conn.Buffer { return rig.Whole(sink) })
 			require.NoError(b, err)
 			time.Sleep(time.Millisecond) // The second message now waits for a place.
-			require.Greater(b, b.client.sim.Live().Pinned, int64(n))
-			require.Greater(b, b.server.sim.Live().Pinned, int64(2*n))
+			require.Greater(b, b.Client.Sim.Live().Pinned, int64(n))
+			require.Greater(b, b.Server.Sim.Live().Pinned, int64(2*n))
 
-			removeClientDevice(b)
-			removeServerDevice(b)
+			rig.RemoveClientDevice(b)
+			rig.RemoveServerDevice(b)
 			time.Sleep(5 * time.Second)
-			for _, p := range []*process{b.client, b.server} {
-				live := p.sim.Live()
+			for _, p := range []*rig.Process{b.Client, b.Server} {
+				live := p.Sim.Live()
 				live.CMs, live.IDs = 0, 0 // A listener's belong to no device.
-				assert.Zero(b, live, "held on %v", p.sim)
+				assert.Zero(b, live, "held on %v", p.Sim)
 			}
-			require.NoError(b, errors.Join(holds(body.Bytes(), 1, n), body.Release(), holds(memory.Bytes(), 1, n)))
-			require.NoError(b, errors.Join(r.expect(server, 1, n), sent()))
+			require.NoError(b, errors.Join(rig.CheckBytes(body.Bytes(), 1, n), body.Release(), rig.CheckBytes(memory.Bytes(), 1, n)))
+			require.NoError(b, errors.Join(r.Expect(server, 1, n), sent()))
 		})
 	}
 }

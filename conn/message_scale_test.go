@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -26,19 +27,8 @@ var (
 	largestMiB = flag.Int("largest-mib", 66, "the size of TestLargestMessage's messages, in MiB")
 )
 
-func onTCPOnly(t *testing.T, cfg conn.Config) *rig {
-	cfg.Mode = conn.TCPOnly
-	return onDevice(t, "", cfg)
-}
-
-// unhurried leaves a rig's calls to the test's own time limit.
-func unhurried(r *messageRig) *messageRig {
-	r.ctx = r.Context()
-	return r
-}
-
 func TestEightClientsAddExactly(t *testing.T) {
-	addTogether(unhurried(newMessageRig(onTCPOnly(t, conn.Config{}), false)), 8, *adds)
+	addTogether(rig.Unhurried(rig.NewMessageRig(rig.TCPOnly(t, conn.Config{}), false)), 8, *adds)
 }
 
 func TestDeviceEightClientsAddExactly(t *testing.T) {
@@ -47,34 +37,34 @@ func TestDeviceEightClientsAddExactly(t *testing.T) {
 		times /= 4
 	}
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		addTogether(unhurried(newMessageRig(onDevice(t, device, strict), true)), 8, times)
+		addTogether(rig.Unhurried(rig.NewMessageRig(rig.OnDevice(t, device, rig.Strict), true)), 8, times)
 	})
 }
 
 // accumulateUpTo4MiB is the OSU benchmark that times out on iWARP under MPI.
-func accumulateUpTo4MiB(r *messageRig, factor int) {
-	a, b := r.pair()
-	memory, h := r.expose(b, 4*MiB, conn.MayUpdate)
+func accumulateUpTo4MiB(r *rig.MessageRig, factor int) {
+	a, b := r.Pair()
+	memory, h := r.Expose(b, 4*MiB, conn.MayUpdate)
 	values, want := make([]int64, 4*MiB/8), make([]int64, 4*MiB/8)
 	for i := range values {
 		values[i] = int64(i + 1)
 	}
 	for n := 1; n <= len(values); n = min(n*factor, max(len(values), n+1)) {
-		require.NoError(r, errors.Join(conn.Accumulate(r.ctx, a, h, 0, conn.Sum, values[:n]), a.Flush(r.ctx)))
+		require.NoError(r, errors.Join(conn.Accumulate(r.Ctx, a, h, 0, conn.Sum, values[:n]), a.Flush(r.Ctx)))
 		for i, v := range values[:n] {
 			want[i] += v
 		}
 		end := min(n+1, len(want))
-		require.True(r, slices.Equal(want[:end], numbers[int64](memory)[:end]), "%d bytes", 8*n)
+		require.True(r, slices.Equal(want[:end], rig.Numbers[int64](memory)[:end]), "%d bytes", 8*n)
 	}
 	old := make([]int64, 200*KiB/8)
-	require.NoError(r, conn.GetAccumulate(r.ctx, a, h, 8, conn.Replace, values[:len(old)], old))
+	require.NoError(r, conn.GetAccumulate(r.Ctx, a, h, 8, conn.Replace, values[:len(old)], old))
 	assert.True(r, slices.Equal(want[1:][:len(old)], old))
-	assert.True(r, slices.Equal(values[:len(old)], numbers[int64](memory)[1:][:len(old)]))
+	assert.True(r, slices.Equal(values[:len(old)], rig.Numbers[int64](memory)[1:][:len(old)]))
 }
 
 func TestAccumulateUpTo4MiB(t *testing.T) {
-	accumulateUpTo4MiB(newMessageRig(simulate(t, simdev.QedrIWARP(), strict), true), 16)
+	accumulateUpTo4MiB(rig.NewMessageRig(rig.Simulate(t, simdev.QedrIWARP(), rig.Strict), true), 16)
 }
 
 func TestDeviceAccumulateUpTo4MiB(t *testing.T) {
@@ -83,23 +73,23 @@ func TestDeviceAccumulateUpTo4MiB(t *testing.T) {
 		factor = 16
 	}
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		accumulateUpTo4MiB(newMessageRig(onDevice(t, device, strict), true), factor)
+		accumulateUpTo4MiB(rig.NewMessageRig(rig.OnDevice(t, device, rig.Strict), true), factor)
 	})
 }
 
 func TestLargestMessage(t *testing.T) {
 	n := *largestMiB * MiB
-	for name, m := range map[string]medium{"mlx5": simulated(simdev.MLX5()), "TCP": onTCPOnly} {
+	for name, m := range map[string]rig.Medium{"mlx5": rig.Simulated(simdev.MLX5()), "TCP": rig.TCPOnly} {
 		t.Run(name, func(t *testing.T) {
-			r := unhurried(newMessageRig(m(t, conn.Config{MaxMessage: n, MaxPinned: 2 * int64(n)}), name != "TCP"))
-			a, b := r.pair()
-			source := r.kept(r.client, 1, n)
-			require.ErrorIs(t, a.Send(r.ctx, source.Bytes(), []byte{0}), conn.ErrTooLarge)
+			r := rig.Unhurried(rig.NewMessageRig(m(t, conn.Config{MaxMessage: n, MaxPinned: 2 * int64(n)}), name != "TCP"))
+			a, b := r.Pair()
+			source := r.Kept(r.Client, 1, n)
+			require.ErrorIs(t, a.Send(r.Ctx, source.Bytes(), []byte{0}), conn.ErrTooLarge)
 
-			sent := start(func() error { return a.Send(r.ctx, source.Bytes()) })
-			require.NoError(t, errors.Join(r.expect(b, 1, n), sent()))
-			if r.pins {
-				require.NoError(t, r.transfer(a, b, source, r.kept(r.server, 0, n)))
+			sent := rig.Start(func() error { return a.Send(r.Ctx, source.Bytes()) })
+			require.NoError(t, errors.Join(r.Expect(b, 1, n), sent()))
+			if r.Pins {
+				require.NoError(t, r.Transfer(a, b, source, r.Kept(r.Server, 0, n)))
 				assert.EqualValues(t, n, a.Stats().Direct.Bytes)
 			}
 		})
@@ -123,7 +113,7 @@ func TestGuestMessageConformanceIn64KiB(t *testing.T) {
 	var limit unix.Rlimit
 	require.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit))
 	require.EqualValues(t, 64*KiB, limit.Cur)
-	conformMessages(t, requiring("rxe0"), false)
+	conformMessages(t, rig.Requiring("rxe0"), false)
 }
 
 // windowServer takes a device. It prints its address, sends its client the handle
@@ -142,15 +132,15 @@ var windowServer = testbed.NewRole("window server", func(args []string) error {
 		memory conn.Buffer
 		w      *conn.Window
 	)
-	return inTurn(
+	return rig.InTurn(
 		func() (err error) { l, err = t.ListenMessages("tcp", "127.0.0.1:0"); return err },
 		func() (err error) { fmt.Println(l.Addr()); c, err = l.Accept(); return err },
 		func() (err error) { memory, err = t.Alloc(MiB); return err },
 		func() (err error) { _, err = testbed.NewStream(1).Read(memory.Bytes()); return err },
-		func() (err error) { w, err = c.Expose(ctx, whole(memory), mayAll); return err },
+		func() (err error) { w, err = c.Expose(ctx, rig.Whole(memory), rig.MayAll); return err },
 		func() error { handle, _ := w.Handle().MarshalBinary(); return c.Send(ctx, handle) },
 		func() error { _, err := c.ReceiveInto(ctx, nil); return err },
-		func() error { return holds(memory.Bytes(), 3, MiB) },
+		func() error { return rig.CheckBytes(memory.Bytes(), 3, MiB) },
 	)
 })
 
@@ -166,28 +156,28 @@ func allStopped(tb testing.TB, pid int) bool {
 
 func TestDevicePutAndGetFinishWhileTheTargetIsStopped(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		r := newMessageRig(onDevice(t, device, strict), true)
+		r := rig.NewMessageRig(rig.OnDevice(t, device, rig.Strict), true)
 		target := windowServer.Start(t, device)
-		c, err := r.client.DialMessages(r.ctx, "tcp", target.Line())
+		c, err := r.Client.DialMessages(r.Ctx, "tcp", target.Line())
 		require.NoError(t, err)
 		var h conn.Handle
-		encoded, err := c.Receive(r.ctx)
+		encoded, err := c.Receive(r.Ctx)
 		require.NoError(t, errors.Join(err, h.UnmarshalBinary(encoded.Bytes()), encoded.Release()))
 		require.NoError(t, target.Signal(unix.SIGSTOP))
 		testbed.Eventually(t, "the target has stopped", func() bool { return allStopped(t, target.Pid) })
 
 		got := make([]byte, MiB)
-		require.NoError(t, errors.Join(c.Get(r.ctx, h, 0, got), holds(got, 1, MiB)))
-		require.NoError(t, errors.Join(c.Put(r.ctx, h, 0, testbed.Bytes(2, MiB)), c.Get(r.ctx, h, 0, got), holds(got, 2, MiB)))
-		require.NoError(t, c.PutBuffer(r.ctx, h, 0, r.alloc(r.client, 3, MiB)))
+		require.NoError(t, errors.Join(c.Get(r.Ctx, h, 0, got), rig.CheckBytes(got, 1, MiB)))
+		require.NoError(t, errors.Join(c.Put(r.Ctx, h, 0, testbed.Bytes(2, MiB)), c.Get(r.Ctx, h, 0, got), rig.CheckBytes(got, 2, MiB)))
+		require.NoError(t, c.PutBuffer(r.Ctx, h, 0, r.Alloc(r.Client, 3, MiB)))
 		// iWARP confirms a write only by a reply, which Flush asks of the library.
 		if c.Info().Protocol != "iWARP" {
-			require.NoError(t, c.Flush(r.ctx))
+			require.NoError(t, c.Flush(r.Ctx))
 		}
-		_, err = c.FetchAdd(r.briefly(), h, 0, 0)
+		_, err = c.FetchAdd(r.Briefly(), h, 0, 0)
 		require.ErrorIs(t, err, context.DeadlineExceeded, "the library does that")
 
 		require.NoError(t, target.Signal(unix.SIGCONT))
-		require.NoError(t, errors.Join(c.Flush(r.ctx), c.Send(r.ctx), target.Wait()))
+		require.NoError(t, errors.Join(c.Flush(r.Ctx), c.Send(r.Ctx), target.Wait()))
 	})
 }

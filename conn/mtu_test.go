@@ -11,16 +11,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
 func TestSmallerMTUWins(t *testing.T) {
-	wide, narrow := simdev.MLX5(), with(simdev.MLX5(), func(p *simdev.Profile) { p.MTU = 1024 })
+	wide, narrow := simdev.MLX5(), rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.MTU = 1024 })
 	for _, hosts := range [][2]simdev.Profile{{wide, narrow}, {narrow, wide}} {
-		a, b := simulateHosts(t, hosts[:1], hosts[1:], strict, strict).working()
-		assert.Equal(t, 1024, infoOf(t, a).MTU)
-		assert.Equal(t, 1024, infoOf(t, b).MTU)
+		a, b := rig.SimulateHosts(t, hosts[:1], hosts[1:], rig.Strict, rig.Strict).WorkingPair()
+		assert.Equal(t, 1024, rig.InfoOf(t, a).MTU)
+		assert.Equal(t, 1024, rig.InfoOf(t, b).MTU)
 	}
 }
 
@@ -30,7 +31,7 @@ func TestTwoHostsWithDifferentMTUs(t *testing.T) {
 		testbed.Shell(t, "ip link set roce0 mtu 1500")
 		defer testbed.Shell(t, "ip link set roce0 mtu 4200")
 	}
-	p := newParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: "rxe0"})
+	p := rig.NewParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: "rxe0"})
 	// TCP takes the other cable, which both hosts have at the same MTU.
 	l, err := p.Listen("tcp", fmt.Sprintf("198.51.100.%d:7480", host))
 	require.NoError(t, err)
@@ -39,15 +40,15 @@ func TestTwoHostsWithDifferentMTUs(t *testing.T) {
 		var c net.Conn
 		if host == dialler {
 			testbed.Eventually(t, "the peer listens", func() bool {
-				c, err = p.dial(fmt.Sprintf("198.51.100.%d:7480", 3-host))
+				c, err = p.Dial(fmt.Sprintf("198.51.100.%d:7480", 3-host))
 				return !errors.Is(err, syscall.ECONNREFUSED)
 			})
 		} else {
 			c, err = l.Accept()
 		}
 		require.NoError(t, err)
-		assert.Equal(t, 1024, infoOf(t, c).MTU)
-		require.NoError(t, all(
+		assert.Equal(t, 1024, rig.InfoOf(t, c).MTU)
+		require.NoError(t, rig.All(
 			func() error { return testbed.Send(c, host, MiB, MiB) },
 			func() error { return testbed.Expect(c, 3-host, MiB) },
 		))

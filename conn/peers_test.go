@@ -25,35 +25,31 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
 // A newPartyFunc returns a party that has a device.
-type newPartyFunc func(*testing.T, conn.Config) *party
+type newPartyFunc func(*testing.T, conn.Config) *rig.Party
 
 // onSimulated runs a test with parties that share a simulated fabric.
 func onSimulated(t *testing.T, test func(*testing.T, newPartyFunc)) {
 	t.Parallel()
-	fabric := newFabric(t)
-	test(t, func(t *testing.T, cfg conn.Config) *party { return newParty(t, fabric.NewHost(simdev.MLX5()), cfg) })
+	fabric := rig.NewFabric(t)
+	test(t, func(t *testing.T, cfg conn.Config) *rig.Party {
+		return rig.NewParty(t, fabric.NewHost(simdev.MLX5()), cfg)
+	})
 }
 
 // onEachDevice runs a test with parties on each real device.
 func onEachDevice(t *testing.T, test func(*testing.T, newPartyFunc)) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		test(t, func(t *testing.T, cfg conn.Config) *party {
+		test(t, func(t *testing.T, cfg conn.Config) *rig.Party {
 			cfg.Device = device
-			return newParty(t, nil, cfg)
+			return rig.NewParty(t, nil, cfg)
 		})
 	})
-}
-
-func listenPlain(tb testing.TB) net.Listener {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(tb, err)
-	tb.Cleanup(func() { l.Close() })
-	return l
 }
 
 func dialPlain(tb testing.TB, address string) net.Conn {
@@ -121,7 +117,7 @@ func TestDeviceOnePortServesEveryClient(t *testing.T) { onEachDevice(t, onePortS
 
 func onePortServesEveryClient(t *testing.T, newParty newPartyFunc) {
 	server := newParty(t, conn.Config{})
-	l := server.listen(t)
+	l := server.ListenOnLoopback(t)
 
 	// Each client is told its transport once all three are there: by HTTP if it
 	// has begun a request, and otherwise in a greeting.
@@ -132,8 +128,8 @@ func onePortServesEveryClient(t *testing.T, newParty newPartyFunc) {
 	curlMayCome.Add(2)
 	serveEach(t, l, func(c net.Conn) {
 		transport := "rdma"
-		if !infoOf(t, c).RDMA {
-			transport = string(fallbackOf(t, c).Reason)
+		if !rig.InfoOf(t, c).RDMA {
+			transport = string(rig.FallbackOf(t, c).Reason)
 		}
 		if arrived.Add(1) < 3 {
 			curlMayCome.Done()
@@ -152,7 +148,7 @@ func onePortServesEveryClient(t *testing.T, newParty newPartyFunc) {
 	})
 
 	silent := dialPlain(t, l.Addr().String())
-	fast, err := newParty(t, strict).dial(l.Addr().String())
+	fast, err := newParty(t, rig.Strict).Dial(l.Addr().String())
 	require.NoError(t, err)
 	curlMayCome.Wait()
 	out, err := exec.Command("curl", "-q", "--silent", "--show-error", "--noproxy", "*", "--max-time", "90", "http://"+l.Addr().String()+"/page").CombinedOutput()
@@ -161,7 +157,7 @@ func onePortServesEveryClient(t *testing.T, newParty newPartyFunc) {
 	assert.Equal(t, "GET /page plain_peer", string(out))
 	assert.NoError(t, ask(silent, "", "220 plain_peer"))
 	assert.NoError(t, ask(fast, "", "220 rdma"))
-	stats := within(t, together)
+	stats := rig.Within(t, together)
 	assert.Equal(t, 1, stats.RDMAConns)
 	assert.Equal(t, 2, stats.TCPConns)
 }
@@ -180,14 +176,14 @@ func diallerReachesPlainServers(t *testing.T, newParty newPartyFunc) {
 	}
 	web := func(start func(*httptest.Server)) starter {
 		return func(t *testing.T, l net.Listener) func(net.Conn) error {
-			s := &httptest.Server{Listener: l, Config: &http.Server{Handler: http.HandlerFunc(servePath), ErrorLog: log.New(io.Discard, "", 0)}}
+			s := &httptest.Server{Listener: l, Config: &http.Server{Handler: http.HandlerFunc(rig.ServePath), ErrorLog: log.New(io.Discard, "", 0)}}
 			start(s)
 			t.Cleanup(s.Close)
 			return func(c net.Conn) error {
 				transport := s.Client().Transport.(*http.Transport).Clone()
 				transport.DisableKeepAlives = true
 				transport.DialContext = func(context.Context, string, string) (net.Conn, error) { return c, nil }
-				got, err := bodyOf((&http.Client{Transport: transport}).Get(s.URL + "/page"))
+				got, err := rig.BodyOf((&http.Client{Transport: transport}).Get(s.URL + "/page"))
 				assert.Equal(t, "/page", got)
 				return err
 			}
@@ -213,12 +209,12 @@ func diallerReachesPlainServers(t *testing.T, newParty newPartyFunc) {
 		}, "ping\n", "pong"),
 	} {
 		t.Run(name, func(t *testing.T) {
-			l := &countingListener{Listener: listenPlain(t)}
+			l := &countingListener{Listener: rig.ListenPlain(t)}
 			exchange, client := startServer(t, l), newParty(t, conn.Config{})
 			for _, accepted := range []int32{2, 3} {
-				c, err := client.dial(l.Addr().String())
+				c, err := client.Dial(l.Addr().String())
 				require.NoError(t, err)
-				assert.Equal(t, conn.ReasonPlainPeer, fallbackOf(t, c).Reason)
+				assert.Equal(t, conn.ReasonPlainPeer, rig.FallbackOf(t, c).Reason)
 				require.NoError(t, exchange(c))
 				assert.Equal(t, accepted, l.accepted.Load(), "only the first dial sends a hello")
 				c.Close()
@@ -229,13 +225,13 @@ func diallerReachesPlainServers(t *testing.T, newParty newPartyFunc) {
 }
 
 // helloOf returns all that a server without verbline receives on a first dial.
-func helloOf(t *testing.T, client *party) string {
-	l := listenPlain(t)
-	dialled := start(func() error { _, err := client.dial(l.Addr().String()); return err })
+func helloOf(t *testing.T, client *rig.Party) string {
+	l := rig.ListenPlain(t)
+	dialled := rig.Start(func() error { _, err := client.Dial(l.Addr().String()); return err })
 	c, err := l.Accept()
 	require.NoError(t, err)
 	defer c.Close()
-	require.NoError(t, closeWrite(c))
+	require.NoError(t, rig.CloseWrite(c))
 	hello, err := io.ReadAll(c)
 	require.NoError(t, err)
 	require.NoError(t, dialled())
@@ -243,33 +239,33 @@ func helloOf(t *testing.T, client *party) string {
 }
 
 func TestPlainServerSeesOnePrintableLine(t *testing.T) {
-	hello := helloOf(t, simulate(t, simdev.MLX5(), conn.Config{}).client)
+	hello := helloOf(t, rig.Simulate(t, simdev.MLX5(), conn.Config{}).Client)
 	assert.Regexp(t, `^VERBLINE [0-9a-f]{4} \{[ -~]+\}\r\n$`, hello)
 	t.Log(hello)
 }
 
 func TestDiallerThatCannotUseRDMASendsNoHello(t *testing.T) {
-	for reason, client := range map[conn.Reason]*party{
-		conn.ReasonDisabled: newParty(t, newFabric(t).NewHost(simdev.MLX5()), conn.Config{Mode: conn.TCPOnly}),
-		conn.ReasonNoDevice: newParty(t, newFabric(t).NewHost(), conn.Config{}),
+	for reason, client := range map[conn.Reason]*rig.Party{
+		conn.ReasonDisabled: rig.NewParty(t, rig.NewFabric(t).NewHost(simdev.MLX5()), conn.Config{Mode: conn.TCPOnly}),
+		conn.ReasonNoDevice: rig.NewParty(t, rig.NewFabric(t).NewHost(), conn.Config{}),
 	} {
-		l := &countingListener{Listener: listenPlain(t)}
+		l := &countingListener{Listener: rig.ListenPlain(t)}
 		serveEach(t, l, echoBack)
-		c, err := client.dial(l.Addr().String())
+		c, err := client.Dial(l.Addr().String())
 		require.NoError(t, err)
 		require.NoError(t, ask(c, "ping", "ping"))
-		assert.Equal(t, reason, fallbackOf(t, c).Reason)
+		assert.Equal(t, reason, rig.FallbackOf(t, c).Reason)
 		assert.EqualValues(t, 1, l.accepted.Load())
 	}
 }
 
 func TestRequireRDMANeverRedials(t *testing.T) {
-	l := &countingListener{Listener: listenPlain(t)}
+	l := &countingListener{Listener: rig.ListenPlain(t)}
 	serveEach(t, l, echoBack)
-	client := simulate(t, simdev.MLX5(), strict).client
-	_, err := client.dial(l.Addr().String())
+	client := rig.Simulate(t, simdev.MLX5(), rig.Strict).Client
+	_, err := client.Dial(l.Addr().String())
 	require.IsType(t, new(net.OpError), err)
-	assert.Equal(t, conn.ReasonPlainPeer, reasonOf(t, err).Reason)
+	assert.Equal(t, conn.ReasonPlainPeer, rig.ReasonOf(t, err).Reason)
 	assert.Equal(t, map[conn.Reason]int64{conn.ReasonPlainPeer: 1}, client.Stats().Refusals)
 
 	require.NoError(t, ask(dialPlain(t, l.Addr().String()), "ping", "ping"))
@@ -277,26 +273,26 @@ func TestRequireRDMANeverRedials(t *testing.T) {
 }
 
 func TestAcceptSkipsFailedHandshakes(t *testing.T) {
-	for name, cfg := range map[string]conn.Config{"Auto": {}, "RequireRDMA": strict} {
+	for name, cfg := range map[string]conn.Config{"Auto": {}, "RequireRDMA": rig.Strict} {
 		t.Run(name, func(t *testing.T) {
-			r := simulate(t, simdev.MLX5(), cfg)
-			hello := helloOf(t, simulate(t, simdev.MLX5(), conn.Config{}).client)
+			r := rig.Simulate(t, simdev.MLX5(), cfg)
+			hello := helloOf(t, rig.Simulate(t, simdev.MLX5(), conn.Config{}).Client)
 			openings := []string{"VERBLINE nonsense", "VERBLINE 0002 {}\r\n", hello[:len(hello)/2]}
 			if cfg.Mode == conn.RequireRDMA {
 				openings = append(openings, "", "GET / HTTP/1.1\r\n\r\n", hello)
 			}
 			for _, opening := range openings {
-				c := dialPlain(t, r.address())
+				c := dialPlain(t, r.Address())
 				require.NoError(t, ask(c, opening, ""))
-				_ = closeWrite(c) // The listener may have hung up by now.
+				_ = rig.CloseWrite(c) // The listener may have hung up by now.
 				if _, err := io.ReadAll(c); err != nil {
 					require.ErrorIs(t, err, syscall.ECONNRESET, "%q", opening)
 				}
 			}
-			require.NoError(t, ask(dialPlain(t, r.address()), hello[:20], ""), "this one stalls")
+			require.NoError(t, ask(dialPlain(t, r.Address()), hello[:20], ""), "this one stalls")
 
-			a, b := r.pair()
-			requireRDMA(t, a, b)
+			a, b := r.Pair()
+			rig.RequireRDMA(t, a, b)
 			assert.Equal(t, a.LocalAddr().String(), b.RemoteAddr().String())
 		})
 	}
@@ -314,34 +310,34 @@ func TestPlainClientLosesNoByte(t *testing.T) {
 			return got.Bytes(), err
 		},
 		"a socket's ReadFrom": func(t *testing.T, c net.Conn) ([]byte, error) {
-			l := listenPlain(t)
+			l := rig.ListenPlain(t)
 			serveEach(t, l, echoBack)
 			onward := dialPlain(t, l.Addr().String())
 			_, err := onward.(io.ReaderFrom).ReadFrom(c)
-			require.NoError(t, errors.Join(err, closeWrite(onward)))
+			require.NoError(t, errors.Join(err, rig.CloseWrite(onward)))
 			return io.ReadAll(onward)
 		},
 	}
-	r := simulate(t, simdev.MLX5(), conn.Config{})
+	r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
 	for name, read := range readers {
 		for _, sent := range []string{"", "V", "VERBLINE", "VERSION\r\n", "verbline ", strings.Repeat("many bytes", 1000)} {
-			c := dialPlain(t, r.address())
-			require.NoError(t, errors.Join(ask(c, sent, ""), closeWrite(c)))
-			accepted, err := r.listener.Accept()
+			c := dialPlain(t, r.Address())
+			require.NoError(t, errors.Join(ask(c, sent, ""), rig.CloseWrite(c)))
+			accepted, err := r.Listener.Accept()
 			require.NoError(t, err)
 			got, err := read(t, accepted)
 			require.NoError(t, err, name)
 			assert.Equal(t, sent, string(got), name)
-			assert.EqualValues(t, len(sent), statsOf(t, accepted).BytesReceived, name)
+			assert.EqualValues(t, len(sent), rig.StatsOf(t, accepted).BytesReceived, name)
 		}
 	}
 }
 
 func TestPlainClientsFirstWriteArrivesInOneRead(t *testing.T) {
 	const request = "a request that is longer than the hello's first word\n"
-	r := simulate(t, simdev.MLX5(), conn.Config{})
-	require.NoError(t, ask(dialPlain(t, r.address()), request, ""))
-	c, err := r.listener.Accept()
+	r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
+	require.NoError(t, ask(dialPlain(t, r.Address()), request, ""))
+	c, err := r.Listener.Accept()
 	require.NoError(t, err)
 	got := make([]byte, 100)
 	n, err := c.Read(got)
@@ -351,11 +347,11 @@ func TestPlainClientsFirstWriteArrivesInOneRead(t *testing.T) {
 
 func TestSlowPlainClientIsServed(t *testing.T) {
 	t.Parallel()
-	r := simulate(t, simdev.MLX5(), conn.Config{})
+	r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
 	for _, early := range []string{"", "VERB"} {
-		c := dialPlain(t, r.address())
+		c := dialPlain(t, r.Address())
 		require.NoError(t, ask(c, early, ""))
-		accepted, err := r.listener.Accept()
+		accepted, err := r.Listener.Accept()
 		require.NoError(t, err)
 		require.NoError(t, ask(c, "OSE\n", ""))
 		require.NoError(t, ask(accepted, "", early+"OSE\n"))
@@ -364,16 +360,16 @@ func TestSlowPlainClientIsServed(t *testing.T) {
 
 func TestLateHelloNeverReachesTheApplication(t *testing.T) {
 	t.Parallel()
-	r := simulate(t, simdev.MLX5(), conn.Config{})
+	r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
 	// The relay keeps the first connection's bytes back until the listener has
 	// given up waiting for them.
 	accepted := make(chan struct{})
 	var holding sync.Once
-	relay := startRelay(t, r.address(), func() { holding.Do(func() { <-accepted }) })
+	relay := startRelay(t, r.Address(), func() { holding.Do(func() { <-accepted }) })
 	var client net.Conn
-	dialled := start(func() (err error) { client, err = r.client.dial(relay); return err })
+	dialled := rig.Start(func() (err error) { client, err = r.Client.Dial(relay); return err })
 
-	first, err := r.listener.Accept()
+	first, err := r.Listener.Accept()
 	close(accepted)
 	require.NoError(t, err)
 	n, err := first.Read(make([]byte, 100))
@@ -382,15 +378,15 @@ func TestLateHelloNeverReachesTheApplication(t *testing.T) {
 	assert.ErrorIs(t, err, syscall.ECONNRESET)
 
 	require.NoError(t, dialled())
-	assert.Equal(t, conn.ReasonPlainPeer, fallbackOf(t, client).Reason)
-	second, err := r.listener.Accept()
+	assert.Equal(t, conn.ReasonPlainPeer, rig.FallbackOf(t, client).Reason)
+	second, err := r.Listener.Accept()
 	require.NoError(t, err)
-	require.NoError(t, exchange(client, second, 10*KiB, KiB))
+	require.NoError(t, rig.Exchange(client, second, 10*KiB, KiB))
 }
 
 // startRelay starts a TCP proxy, which calls connected before it passes on any byte.
 func startRelay(tb testing.TB, to string, connected func()) (address string) {
-	l := listenPlain(tb)
+	l := rig.ListenPlain(tb)
 	serveEach(tb, l, func(front net.Conn) {
 		back, err := net.Dial("tcp", to)
 		if !assert.NoError(tb, err) {
@@ -399,9 +395,9 @@ func startRelay(tb testing.TB, to string, connected func()) (address string) {
 		defer back.Close()
 		connected()
 		pass := func(to, from net.Conn) func() error {
-			return func() error { _, err := io.Copy(to, from); return errors.Join(err, closeWrite(to)) }
+			return func() error { _, err := io.Copy(to, from); return errors.Join(err, rig.CloseWrite(to)) }
 		}
-		_ = all(pass(front, back), pass(back, front)) // The two ends see what went wrong.
+		_ = rig.All(pass(front, back), pass(back, front)) // The two ends see what went wrong.
 	})
 	return l.Addr().String()
 }
@@ -411,11 +407,11 @@ func TestDeviceProxyIsNotBypassed(t *testing.T) { onEachDevice(t, proxyIsNotBypa
 
 func proxyIsNotBypassed(t *testing.T, newParty newPartyFunc) {
 	through := func(t *testing.T, client, server conn.Config) (a, b net.Conn, err error) {
-		l := newParty(t, server).listen(t)
-		if a, err = newParty(t, client).dial(startRelay(t, l.Addr().String(), func() {})); err == nil {
+		l := newParty(t, server).ListenOnLoopback(t)
+		if a, err = newParty(t, client).Dial(startRelay(t, l.Addr().String(), func() {})); err == nil {
 			b, err = l.Accept()
 			require.NoError(t, err)
-			require.NoError(t, exchange(a, b, 100*KiB, 10*KiB))
+			require.NoError(t, rig.Exchange(a, b, 100*KiB, 10*KiB))
 		}
 		return a, b, err
 	}
@@ -425,7 +421,7 @@ func proxyIsNotBypassed(t *testing.T, newParty newPartyFunc) {
 			a, b, err := through(t, cfg[0], cfg[1])
 			require.NoError(t, err)
 			for _, c := range []net.Conn{a, b} {
-				why := fallbackOf(t, c)
+				why := rig.FallbackOf(t, c)
 				assert.Equal(t, conn.ReasonProxy, why.Reason)
 				for _, word := range []string{a.LocalAddr().String(), b.RemoteAddr().String(), "BypassProxy"} {
 					assert.ErrorContains(t, why, word)
@@ -434,13 +430,13 @@ func proxyIsNotBypassed(t *testing.T, newParty newPartyFunc) {
 		})
 	}
 	t.Run("nor under RequireRDMA", func(t *testing.T) {
-		_, _, err := through(t, strict, conn.Config{})
-		assert.Equal(t, conn.ReasonProxy, reasonOf(t, err).Reason)
+		_, _, err := through(t, rig.Strict, conn.Config{})
+		assert.Equal(t, conn.ReasonProxy, rig.ReasonOf(t, err).Reason)
 	})
 	t.Run("unless both allow it", func(t *testing.T) {
 		bypass := conn.Config{Mode: conn.RequireRDMA, BypassProxy: true}
 		a, b, err := through(t, bypass, bypass)
 		require.NoError(t, err)
-		requireRDMA(t, a, b)
+		rig.RequireRDMA(t, a, b)
 	})
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
@@ -14,9 +15,9 @@ func TestGuestDelayedPacketsKeepTheirBytes(t *testing.T) {
 	testbed.Shell(t, "tc qdisc add dev lo root netem delay 10ms")
 	t.Cleanup(func() { testbed.Shell(t, "tc qdisc del dev lo root") })
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		a, b := onDevice(t, device, strict).pair()
+		a, b := rig.OnDevice(t, device, rig.Strict).Pair()
 		for _, size := range []int{16 * KiB, 128 * KiB} {
-			require.NoError(t, exchange(a, b, MiB, size), "in writes of %d", size)
+			require.NoError(t, rig.Exchange(a, b, MiB, size), "in writes of %d", size)
 		}
 	})
 }

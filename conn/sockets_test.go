@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -27,12 +28,12 @@ func TestDeviceOwnSockets(t *testing.T) { onEachDevice(t, ownSockets) }
 
 // The listener comes as a descriptor, as it does from systemd.
 func ownSockets(t *testing.T, newParty newPartyFunc) {
-	original := listenPlain(t)
+	original := rig.ListenPlain(t)
 	descriptor, err := original.(*net.TCPListener).File()
 	require.NoError(t, err)
 	inherited, err := net.FileListener(descriptor)
 	require.NoError(t, errors.Join(err, descriptor.Close(), original.Close()))
-	l, err := newParty(t, strict).Upgrade(inherited)
+	l, err := newParty(t, rig.Strict).Upgrade(inherited)
 	require.NoError(t, err)
 	assert.Equal(t, original.Addr().String(), l.Addr().String())
 
@@ -40,33 +41,33 @@ func ownSockets(t *testing.T, newParty newPartyFunc) {
 	a, err := newParty(t, conn.Config{Mode: conn.RequireRDMA, Dialer: &net.Dialer{
 		LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)},
 		Control:   func(string, string, syscall.RawConn) error { controlled++; return nil },
-	}}).dial(l.Addr().String())
+	}}).Dial(l.Addr().String())
 	require.NoError(t, err)
 	b, err := l.Accept()
 	require.NoError(t, err)
-	requireRDMA(t, a, b)
-	require.NoError(t, exchange(a, b, 10*KiB, KiB))
+	rig.RequireRDMA(t, a, b)
+	require.NoError(t, rig.Exchange(a, b, 10*KiB, KiB))
 	assert.Equal(t, 1, controlled)
 	assert.Equal(t, "127.0.0.2", b.RemoteAddr().(*net.TCPAddr).IP.String())
 
 	require.NoError(t, l.Close())
 	assert.ErrorIs(t, inherited.Close(), net.ErrClosed, "Upgrade took it over")
-	require.NoError(t, exchange(a, b, 10*KiB, KiB), "connections outlive their listener")
+	require.NoError(t, rig.Exchange(a, b, 10*KiB, KiB), "connections outlive their listener")
 }
 
 func TestDialerMakesTheRedialToo(t *testing.T) {
-	l, controlled := listenPlain(t), 0
+	l, controlled := rig.ListenPlain(t), 0
 	serveEach(t, l, echoBack)
 	dialer := &net.Dialer{Control: func(string, string, syscall.RawConn) error { controlled++; return nil }}
-	_, err := simulate(t, simdev.MLX5(), conn.Config{Dialer: dialer}).client.dial(l.Addr().String())
+	_, err := rig.Simulate(t, simdev.MLX5(), conn.Config{Dialer: dialer}).Client.Dial(l.Addr().String())
 	require.NoError(t, err)
 	assert.Equal(t, 2, controlled)
 }
 
 func TestDialersLimitsCoverTheHandshake(t *testing.T) {
-	silent := listenPlain(t).Addr().String()
+	silent := rig.ListenPlain(t).Addr().String()
 	for _, dialer := range []*net.Dialer{{Deadline: time.Now().Add(50 * time.Millisecond), Timeout: time.Hour}, {Timeout: 50 * time.Millisecond}} {
-		client := simulate(t, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Dialer: dialer}).client
+		client := rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Dialer: dialer}).Client
 		_, err := client.DialContext(t.Context(), "tcp", silent)
 		var op *net.OpError
 		require.ErrorAs(t, err, &op)
@@ -78,12 +79,12 @@ func TestDialersLimitsCoverTheHandshake(t *testing.T) {
 // TCP would connect at once, so a deadline below the wait for an answer must not fail the dial.
 func TestShortDeadlineStillReachesASilentServer(t *testing.T) {
 	t.Parallel()
-	client := simulate(t, simdev.MLX5(), conn.Config{Dialer: &net.Dialer{Timeout: 990 * time.Millisecond}}).client
-	l := listenPlain(t)
+	client := rig.Simulate(t, simdev.MLX5(), conn.Config{Dialer: &net.Dialer{Timeout: 990 * time.Millisecond}}).Client
+	l := rig.ListenPlain(t)
 	for range 2 {
 		c, err := client.DialContext(t.Context(), "tcp", l.Addr().String())
 		require.NoError(t, err)
-		assert.Equal(t, conn.ReasonPlainPeer, fallbackOf(t, c).Reason)
+		assert.Equal(t, conn.ReasonPlainPeer, rig.FallbackOf(t, c).Reason)
 		require.NoError(t, ask(c, "ping", ""))
 
 		for _, first := range []string{"VERBLINE ", "ping"} {
@@ -96,7 +97,7 @@ func TestShortDeadlineStillReachesASilentServer(t *testing.T) {
 }
 
 func TestDialAndListenFailAsNetDoes(t *testing.T) {
-	p, taken := simulate(t, simdev.MLX5(), conn.Config{}).client, listenPlain(t)
+	p, taken := rig.Simulate(t, simdev.MLX5(), conn.Config{}).Client, rig.ListenPlain(t)
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
 	// A dialler's port is in use, and nothing listens on it.
@@ -113,9 +114,9 @@ func TestDialAndListenFailAsNetDoes(t *testing.T) {
 	require.ErrorIs(t, got, syscall.EADDRINUSE)
 	assert.Equal(t, want, got)
 
-	l := p.listen(t)
+	l := p.ListenOnLoopback(t)
 	assert.IsType(t, new(net.TCPAddr), l.Addr())
-	blocked := start(func() error { _, err := l.Accept(); return err })
+	blocked := rig.Start(func() error { _, err := l.Accept(); return err })
 	require.NoError(t, l.Close())
 	for _, err := range []error{blocked(), l.Close()} {
 		assert.IsType(t, new(net.OpError), err)
@@ -124,10 +125,10 @@ func TestDialAndListenFailAsNetDoes(t *testing.T) {
 }
 
 func TestFailedUpgradeLeavesTheListener(t *testing.T) {
-	p := newParty(t, newFabric(t).NewHost(), strict)
-	tcp := listenPlain(t)
+	p := rig.NewParty(t, rig.NewFabric(t).NewHost(), rig.Strict)
+	tcp := rig.ListenPlain(t)
 	_, err := p.Upgrade(tcp)
-	assert.Equal(t, conn.ReasonNoDevice, reasonOf(t, err).Reason)
+	assert.Equal(t, conn.ReasonNoDevice, rig.ReasonOf(t, err).Reason)
 	assert.NoError(t, tcp.Close())
 
 	unix, err := net.Listen("unix", filepath.Join(t.TempDir(), "s"))
@@ -151,16 +152,16 @@ func (l *exhaustedListener) Accept() (net.Conn, error) {
 }
 
 func TestAcceptPassesOnTheListenersErrorAndGoesOn(t *testing.T) {
-	r := simulate(t, simdev.MLX5(), strict)
-	l, err := r.server.Upgrade(&exhaustedListener{Listener: listenPlain(t)})
+	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
+	l, err := r.Server.Upgrade(&exhaustedListener{Listener: rig.ListenPlain(t)})
 	require.NoError(t, err)
 	_, err = l.Accept()
 	require.Equal(t, syscall.EMFILE, err)
-	_, err = r.client.dial(l.Addr().String())
+	_, err = r.Client.Dial(l.Addr().String())
 	require.NoError(t, err)
 	c, err := l.Accept()
 	require.NoError(t, err)
-	requireRDMA(t, c)
+	rig.RequireRDMA(t, c)
 }
 
 // A sendOnlyFile can be sent by the kernel, but not read.
@@ -175,7 +176,7 @@ func TestConnectionOnTCPKeepsTheKernelsShortcuts(t *testing.T) {
 	require.NoError(t, err)
 	defer file.Close()
 
-	a, b := rawTCP(t, conn.Config{}).pair()
+	a, b := rig.RawTCP(t, conn.Config{}).Pair()
 	n, err := a.(io.ReaderFrom).ReadFrom(sendOnlyFile{file})
 	require.NoError(t, err)
 	require.EqualValues(t, 10*KiB, n)
@@ -185,16 +186,16 @@ func TestConnectionOnTCPKeepsTheKernelsShortcuts(t *testing.T) {
 }
 
 func TestVectorIsOneTransfer(t *testing.T) {
-	a, b := simulate(t, simdev.MLX5(), strict).pair()
+	a, b := rig.Simulate(t, simdev.MLX5(), rig.Strict).Pair()
 	n, err := conn.WriteBuffers(a, net.Buffers{[]byte("head"), nil, []byte("body"), []byte("tail")})
 	require.NoError(t, err)
 	assert.EqualValues(t, 12, n)
 	require.NoError(t, ask(b, "", "headbodytail"))
-	assert.Equal(t, conn.Traffic{Transfers: 1, Bytes: 12}, statsOf(t, a).Eager)
+	assert.Equal(t, conn.Traffic{Transfers: 1, Bytes: 12}, rig.StatsOf(t, a).Eager)
 }
 
 func TestWriteBuffersTakesAnyConnection(t *testing.T) {
-	l := listenPlain(t)
+	l := rig.ListenPlain(t)
 	serveEach(t, l, echoBack)
 	c, vector := dialPlain(t, l.Addr().String()), net.Buffers{[]byte("head"), []byte("body")}
 	_, err := conn.WriteBuffers(c, vector)
@@ -253,13 +254,13 @@ func processesShareAPort(t *testing.T, cfg conn.Config) {
 	address := old.Line()
 	require.Equal(t, address, sharer.Start(t, "2", cfg.Mode.String(), cfg.Device, address).Line())
 
-	client := newParty(t, nil, cfg)
+	client := rig.NewParty(t, nil, cfg)
 	_, err := client.Listen("tcp", address)
 	require.ErrorIs(t, err, syscall.EADDRINUSE, "sharing must be asked for")
 	call := func() (net.Conn, string) {
-		c, err := client.dial(address)
+		c, err := client.Dial(address)
 		require.NoError(t, err)
-		require.Equal(t, cfg.Mode == conn.RequireRDMA, infoOf(t, c).RDMA)
+		require.Equal(t, cfg.Mode == conn.RequireRDMA, rig.InfoOf(t, c).RDMA)
 		require.NoError(t, ask(c, "?", ""))
 		name := make([]byte, 1)
 		_, err = c.Read(name)

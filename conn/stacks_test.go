@@ -22,6 +22,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -29,24 +30,24 @@ import (
 func TestStacks(t *testing.T) {
 	t.Parallel()
 	t.Run("simulated", func(t *testing.T) {
-		runStacks(t, true, func(t *testing.T) *rig { return simulate(t, simdev.MLX5(), strict) })
+		runStacks(t, true, func(t *testing.T) *rig.Rig { return rig.Simulate(t, simdev.MLX5(), rig.Strict) })
 	})
 	t.Run("TCP", func(t *testing.T) {
-		runStacks(t, false, func(t *testing.T) *rig { return simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}) })
+		runStacks(t, false, func(t *testing.T) *rig.Rig { return rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}) })
 	})
 }
 
 func TestDeviceStacks(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		runStacks(t, true, func(t *testing.T) *rig { return onDevice(t, device, strict) })
+		runStacks(t, true, func(t *testing.T) *rig.Rig { return rig.OnDevice(t, device, rig.Strict) })
 	})
 }
 
 // runStacks runs the standard library's protocols, and checks what carried them.
-func runStacks(t *testing.T, onRDMA bool, newRig func(*testing.T) *rig) {
+func runStacks(t *testing.T, onRDMA bool, newRig func(*testing.T) *rig.Rig) {
 	for _, stack := range []struct {
 		name string
-		test func(*rig)
+		test func(*rig.Rig)
 	}{
 		{"HTTP keeps a connection alive", httpKeepsAlive},
 		{"HTTP moves large bodies", httpMovesLargeBodies},
@@ -62,7 +63,7 @@ func runStacks(t *testing.T, onRDMA bool, newRig func(*testing.T) *rig) {
 		t.Run(stack.name, func(t *testing.T) {
 			r := newRig(t)
 			stack.test(r)
-			for _, p := range []*party{r.client, r.server} {
+			for _, p := range []*rig.Party{r.Client, r.Server} {
 				// On TCP a write is counted when it returns, which can be after it has arrived.
 				var total conn.ConnStats
 				testbed.Eventually(t, "bytes are counted", func() bool {
@@ -88,9 +89,9 @@ type acceptedConnKey struct{}
 // connOf returns the connection that a site's request came by.
 func connOf(req *http.Request) net.Conn { return req.Context().Value(acceptedConnKey{}).(net.Conn) }
 
-func newSite(r *rig, handler http.HandlerFunc) *site {
-	s := &site{client: &http.Client{Transport: &http.Transport{DialContext: r.client.DialContext}, Timeout: 2 * testbed.Patience}}
-	s.Server = &httptest.Server{Listener: r.server.listen(r), Config: &http.Server{
+func newSite(r *rig.Rig, handler http.HandlerFunc) *site {
+	s := &site{client: &http.Client{Transport: &http.Transport{DialContext: r.Client.DialContext}, Timeout: 2 * testbed.Patience}}
+	s.Server = &httptest.Server{Listener: r.Server.ListenOnLoopback(r), Config: &http.Server{
 		Handler: handler,
 		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
 			s.accepted.Add(1)
@@ -104,26 +105,11 @@ func newSite(r *rig, handler http.HandlerFunc) *site {
 	return s
 }
 
-func startSite(r *rig, handler http.HandlerFunc) *site {
+func startSite(r *rig.Rig, handler http.HandlerFunc) *site {
 	s := newSite(r, handler)
 	s.Start()
 	return s
 }
-
-// bodyOf returns the body of a successful response.
-func bodyOf(resp *http.Response, err error) (string, error) {
-	if err != nil {
-		return "", err
-	}
-	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
-	if err == nil && resp.StatusCode != http.StatusOK {
-		err = fmt.Errorf("%s: %s", resp.Status, body)
-	}
-	return string(body), err
-}
-
-func servePath(w http.ResponseWriter, req *http.Request) { fmt.Fprint(w, req.URL.Path) }
 
 // serveBulk takes n bytes of one checked stream, and answers with n of another.
 func serveBulk(n int) http.HandlerFunc {
@@ -145,7 +131,7 @@ func (s *site) postBulk(n int) error {
 	req.ContentLength = int64(n)
 	resp, err := s.client.Do(req)
 	if err != nil || resp.StatusCode != http.StatusOK {
-		_, err = bodyOf(resp, err)
+		_, err = rig.BodyOf(resp, err)
 		return err
 	}
 	defer resp.Body.Close()
@@ -161,20 +147,20 @@ func expectAll(r io.Reader, seed, n int) error {
 	return err
 }
 
-func httpKeepsAlive(r *rig) {
-	s := startSite(r, servePath)
+func httpKeepsAlive(r *rig.Rig) {
+	s := startSite(r, rig.ServePath)
 	// Otherwise a request may dial while the last one's connection is on its way to the pool.
 	s.client.Transport.(*http.Transport).MaxConnsPerHost = 1
 	for i := range 50 {
 		path := fmt.Sprint("/", i)
-		got, err := bodyOf(s.client.Get(s.URL + path))
+		got, err := rig.BodyOf(s.client.Get(s.URL + path))
 		require.NoError(r, err)
 		require.Equal(r, path, got)
 	}
 	assert.EqualValues(r, 1, s.accepted.Load())
 }
 
-func httpMovesLargeBodies(r *rig) {
+func httpMovesLargeBodies(r *rig.Rig) {
 	n := 64 * MiB
 	if testing.Short() {
 		n = 4 * MiB
@@ -182,7 +168,7 @@ func httpMovesLargeBodies(r *rig) {
 	require.NoError(r, startSite(r, serveBulk(n)).postBulk(n))
 }
 
-func httpCancels(r *rig) {
+func httpCancels(r *rig.Rig) {
 	waiting, ended := make(chan struct{}), make(chan error, 1)
 	s := startSite(r, func(w http.ResponseWriter, req *http.Request) {
 		switch req.URL.Path {
@@ -203,9 +189,9 @@ func httpCancels(r *rig) {
 
 	ctx, cancel := context.WithCancel(r.Context())
 	go func() { <-waiting; cancel() }()
-	_, err := bodyOf(get(ctx, "/wait"))
+	_, err := rig.BodyOf(get(ctx, "/wait"))
 	require.ErrorIs(r, err, context.Canceled)
-	require.ErrorIs(r, within(r, ended), context.Canceled, "the handler hears of it")
+	require.ErrorIs(r, rig.Within(r, ended), context.Canceled, "the handler hears of it")
 
 	ctx, cancelBody := context.WithCancel(r.Context())
 	defer cancelBody()
@@ -216,24 +202,13 @@ func httpCancels(r *rig) {
 	cancelBody()
 	_, err = io.Copy(io.Discard, resp.Body)
 	require.ErrorIs(r, err, context.Canceled)
-	require.ErrorAs(r, within(r, ended), new(*net.OpError), "the handler's write fails")
+	require.ErrorAs(r, rig.Within(r, ended), new(*net.OpError), "the handler's write fails")
 
-	_, err = bodyOf(get(r.Context(), "/"))
+	_, err = rig.BodyOf(get(r.Context(), "/"))
 	require.NoError(r, err)
 }
 
-// within returns the next value from ch, which only a defect keeps back.
-func within[T any](tb testing.TB, ch <-chan T) (value T) {
-	tb.Helper()
-	select {
-	case value = <-ch:
-	case <-time.After(testbed.Patience):
-		require.FailNow(tb, "nothing came")
-	}
-	return value
-}
-
-func httpShutsDown(r *rig) {
+func httpShutsDown(r *rig.Rig) {
 	const n = 300 * KiB
 	entered, release, closing := make(chan struct{}), make(chan struct{}), make(chan struct{})
 	s := startSite(r, func(w http.ResponseWriter, req *http.Request) {
@@ -244,40 +219,40 @@ func httpShutsDown(r *rig) {
 		}
 	})
 	var body string
-	slow := start(func() (err error) { body, err = bodyOf(s.client.Get(s.URL + "/slow")); return err })
-	within(r, entered)
-	_, err := bodyOf(s.client.Get(s.URL)) // This leaves an idle connection.
+	slow := rig.Start(func() (err error) { body, err = rig.BodyOf(s.client.Get(s.URL + "/slow")); return err })
+	rig.Within(r, entered)
+	_, err := rig.BodyOf(s.client.Get(s.URL)) // This leaves an idle connection.
 	require.NoError(r, err)
 
 	s.Config.RegisterOnShutdown(func() { close(closing) })
-	shutdown := start(func() error { return s.Config.Shutdown(r.Context()) })
-	within(r, closing)
-	testbed.Eventually(r, "only the busy connection is open", func() bool { return len(r.client.Conns()) == 1 })
-	_, err = bodyOf(s.client.Get(s.URL))
+	shutdown := rig.Start(func() error { return s.Config.Shutdown(r.Context()) })
+	rig.Within(r, closing)
+	testbed.Eventually(r, "only the busy connection is open", func() bool { return len(r.Client.Conns()) == 1 })
+	_, err = rig.BodyOf(s.client.Get(s.URL))
 	require.Error(r, err)
 
 	close(release)
 	require.NoError(r, shutdown())
-	assert.Empty(r, r.server.Conns())
-	require.NoError(r, r.server.Close(), "the program may exit now")
+	assert.Empty(r, r.Server.Conns())
+	require.NoError(r, r.Server.Close(), "the program may exit now")
 	require.NoError(r, slow())
 	require.True(r, body == string(testbed.Bytes(1, n)))
 }
 
-func httpTimesOut(r *rig) {
-	s := newSite(r, servePath)
+func httpTimesOut(r *rig.Rig) {
+	s := newSite(r, rig.ServePath)
 	s.Config.IdleTimeout = 20 * time.Millisecond
 	s.Start()
 	for range 2 {
-		_, err := bodyOf(s.client.Get(s.URL))
+		_, err := rig.BodyOf(s.client.Get(s.URL))
 		require.NoError(r, err)
-		testbed.Eventually(r, "the client has seen the server hang up", func() bool { return len(r.client.Conns()) == 0 })
+		testbed.Eventually(r, "the client has seen the server hang up", func() bool { return len(r.Client.Conns()) == 0 })
 	}
 	assert.EqualValues(r, 2, s.accepted.Load())
 }
 
 // net/http half-closes here, so that its answer is not lost to a reset.
-func httpAnswersEarly(r *rig) {
+func httpAnswersEarly(r *rig.Rig) {
 	s := startSite(r, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusRequestEntityTooLarge) })
 	resp, err := s.client.Post(s.URL, "", testbed.NewStream(1))
 	require.NoError(r, err)
@@ -285,7 +260,7 @@ func httpAnswersEarly(r *rig) {
 	assert.Equal(r, http.StatusRequestEntityTooLarge, resp.StatusCode)
 }
 
-func http2RunsStreams(r *rig) {
+func http2RunsStreams(r *rig.Rig) {
 	const streams = 100
 	n := 40 * KiB
 	if testing.Short() {
@@ -316,22 +291,22 @@ func http2RunsStreams(r *rig) {
 	s.EnableHTTP2 = true
 	s.StartTLS()
 	transport := s.Client().Transport.(*http.Transport)
-	transport.DialContext, s.client.Transport = r.client.DialContext, transport
+	transport.DialContext, s.client.Transport = r.Client.DialContext, transport
 
-	got, err := bodyOf(s.client.Get(s.URL))
+	got, err := rig.BodyOf(s.client.Get(s.URL))
 	require.NoError(r, err)
-	assert.Equal(r, fmt.Sprint(true, r.client.Stats().RDMAConns == 1), got, "InfoOf sees through TLS")
+	assert.Equal(r, fmt.Sprint(true, r.Client.Stats().RDMAConns == 1), got, "InfoOf sees through TLS")
 
 	var posts []func() error
 	for range streams {
 		posts = append(posts, func() error { return s.postBulk(n) })
 	}
-	require.NoError(r, all(posts...))
+	require.NoError(r, rig.All(posts...))
 	assert.EqualValues(r, 1, s.accepted.Load())
 }
 
 // startReverseProxy has verbline on both of its sides.
-func startReverseProxy(r *rig, backend *site) *site {
+func startReverseProxy(r *rig.Rig, backend *site) *site {
 	target, err := url.Parse(backend.URL)
 	require.NoError(r, err)
 	proxy := httputil.NewSingleHostReverseProxy(target)
@@ -339,17 +314,17 @@ func startReverseProxy(r *rig, backend *site) *site {
 	return startSite(r, proxy.ServeHTTP)
 }
 
-func reverseProxyRelays(r *rig) {
+func reverseProxyRelays(r *rig.Rig) {
 	const n = MiB
 	front := startReverseProxy(r, startSite(r, func(w http.ResponseWriter, req *http.Request) {
 		assert.Equal(r, "127.0.0.1", req.Header.Get("X-Forwarded-For"))
 		serveBulk(n)(w, req)
 	}))
 	post := func() error { return front.postBulk(n) }
-	require.NoError(r, all(post, post))
+	require.NoError(r, rig.All(post, post))
 }
 
-func reverseProxySwitches(r *rig) {
+func reverseProxySwitches(r *rig.Rig) {
 	const n = 300 * KiB
 	front := startReverseProxy(r, startSite(r, func(w http.ResponseWriter, _ *http.Request) {
 		c, _, err := http.NewResponseController(w).Hijack()
@@ -359,7 +334,7 @@ func reverseProxySwitches(r *rig) {
 			_, _ = io.Copy(c, c)
 		}
 	}))
-	c, err := r.client.dial(front.Listener.Addr().String())
+	c, err := r.Client.Dial(front.Listener.Addr().String())
 	require.NoError(r, err)
 	require.NoError(r, c.SetDeadline(time.Now().Add(testbed.Patience)))
 	fmt.Fprint(c, "GET / HTTP/1.1\r\nHost: front\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n")
@@ -367,8 +342,8 @@ func reverseProxySwitches(r *rig) {
 	resp, err := http.ReadResponse(in, nil)
 	require.NoError(r, err)
 	require.Equal(r, http.StatusSwitchingProtocols, resp.StatusCode)
-	require.NoError(r, all(
-		func() error { return errors.Join(testbed.Send(c, 1, n, 10*KiB), closeWrite(c)) },
+	require.NoError(r, rig.All(
+		func() error { return errors.Join(testbed.Send(c, 1, n, 10*KiB), rig.CloseWrite(c)) },
 		func() error { return expectAll(in, 1, n) },
 	))
 }
@@ -384,12 +359,12 @@ func (Mirror) Reflect(in []byte, out *[]byte) error {
 	return nil
 }
 
-func rpcCalls(r *rig) {
+func rpcCalls(r *rig.Rig) {
 	server := rpc.NewServer()
 	require.NoError(r, server.Register(Mirror{}))
-	dialled, accepted := r.connect()
+	dialled, accepted := r.Connect()
 	var running sync.WaitGroup
-	served := start(func() error { server.ServeConn(accepted); return nil })
+	served := rig.Start(func() error { server.ServeConn(accepted); return nil })
 
 	client := rpc.NewClient(dialled)
 	for i := range 20 {

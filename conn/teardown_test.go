@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -42,7 +43,7 @@ var hastyWriter = testbed.NewRole("hasty writer", func(args []string) error {
 })
 
 func exitAfterClose(t *testing.T, cfg conn.Config) {
-	l := newParty(t, nil, cfg).listen(t)
+	l := rig.NewParty(t, nil, cfg).ListenOnLoopback(t)
 	child := hastyWriter.Start(t, cfg.Mode.String(), cfg.Device, l.Addr().String())
 	c, err := l.Accept()
 	require.NoError(t, err)
@@ -56,7 +57,7 @@ func exitAfterClose(t *testing.T, cfg conn.Config) {
 	n, err := io.Copy(check, c)
 	require.NoError(t, err)
 	assert.EqualValues(t, tail, n)
-	assert.Equal(t, cfg.Mode == conn.RequireRDMA, infoOf(t, c).RDMA, "an exit after Close is no failover")
+	assert.Equal(t, cfg.Mode == conn.RequireRDMA, rig.InfoOf(t, c).RDMA, "an exit after Close is no failover")
 }
 
 func TestExitAfterCloseLosesNothing(t *testing.T) { exitAfterClose(t, conn.Config{Mode: conn.TCPOnly}) }
@@ -69,28 +70,28 @@ func TestDeviceExitAfterCloseLosesNothing(t *testing.T) {
 
 // leavesNothing ends connections in every order. It does not close the Transports,
 // which must let go by themselves.
-func leavesNothing(t *testing.T, r *rig, idle func() bool) {
+func leavesNothing(t *testing.T, r *rig.Rig, idle func() bool) {
 	use := func() {
-		l := r.server.listen(t)
-		r.listening.Do(func() {})
-		r.listener = l
+		l := r.Server.ListenOnLoopback(t)
+		r.Listening.Do(func() {})
+		r.Listener = l
 		for _, end := range []func(a, b net.Conn) error{
-			func(a, b net.Conn) error { return all(a.Close, b.Close) },
+			func(a, b net.Conn) error { return rig.All(a.Close, b.Close) },
 			func(a, b net.Conn) error { require.NoError(t, a.Close()); return b.Close() },
 			func(a, b net.Conn) error {
-				require.NoError(t, closeWrite(a))
+				require.NoError(t, rig.CloseWrite(a))
 				require.NoError(t, b.Close())
 				return a.Close()
 			},
-			func(a, b net.Conn) error { fillUp(r, a, 1); require.NoError(t, a.Close()); return b.Close() },
+			func(a, b net.Conn) error { rig.FillUp(r, a, 1); require.NoError(t, a.Close()); return b.Close() },
 		} {
-			require.NoError(t, end(r.working()))
+			require.NoError(t, end(r.WorkingPair()))
 		}
-		unaccepted, err := r.client.dial(r.address())
+		unaccepted, err := r.Client.Dial(r.Address())
 		require.NoError(t, err)
 		require.NoError(t, l.Close())
 		require.NoError(t, unaccepted.Close())
-		testbed.Eventually(t, "no goroutine is left", func() bool { return len(libraryGoroutines()) == 0 })
+		testbed.Eventually(t, "no goroutine is left", func() bool { return len(rig.LibraryGoroutines()) == 0 })
 		testbed.Eventually(t, "the device is let go", idle)
 	}
 	use() // librdmacm opens each device on first use, and keeps it.
@@ -98,34 +99,34 @@ func leavesNothing(t *testing.T, r *rig, idle func() bool) {
 	before := testbed.UsageOf(t, os.Getpid()).Descriptors
 	use()
 	assert.Equal(t, before, testbed.UsageOf(t, os.Getpid()).Descriptors)
-	assert.Empty(t, r.client.Conns())
-	assert.Empty(t, r.server.Conns())
+	assert.Empty(t, r.Client.Conns())
+	assert.Empty(t, r.Server.Conns())
 }
 
 func TestNothingIsLeftBehind(t *testing.T) {
-	r := simulate(t, simdev.MLX5(), strict)
-	leavesNothing(t, r, func() bool { return r.client.sim.Live() == simdev.Live{} && r.server.sim.Live() == simdev.Live{} })
+	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
+	leavesNothing(t, r, func() bool { return r.Client.Sim.Live() == simdev.Live{} && r.Server.Sim.Live() == simdev.Live{} })
 }
 
 func TestDeviceNothingIsLeftBehind(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		// Queue pairs and registrations go with the device's descriptor, which is counted.
-		leavesNothing(t, onDevice(t, device, strict), func() bool { return testbed.UsageOf(t, os.Getpid()).Pinned == 0 })
+		leavesNothing(t, rig.OnDevice(t, device, rig.Strict), func() bool { return testbed.UsageOf(t, os.Getpid()).Pinned == 0 })
 	})
 }
 
 func TestTransportCloseEndsEverything(t *testing.T) {
-	r := simulate(t, simdev.MLX5(), strict)
-	a, b := r.pair()
-	reading := start(func() error { _, err := b.Read(make([]byte, 1)); return err })
-	accepting := start(func() error { _, err := r.listener.Accept(); return err })
+	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
+	a, b := r.Pair()
+	reading := rig.Start(func() error { _, err := b.Read(make([]byte, 1)); return err })
+	accepting := rig.Start(func() error { _, err := r.Listener.Accept(); return err })
 	require.NoError(t, testbed.Send(b, 1, 100*KiB, 100*KiB))
 
-	require.NoError(t, r.server.Close())
-	assert.Zero(t, r.server.sim.Live())
+	require.NoError(t, r.Server.Close())
+	assert.Zero(t, r.Server.Sim.Live())
 	assert.ErrorIs(t, reading(), net.ErrClosed)
 	assert.ErrorIs(t, accepting(), net.ErrClosed)
-	_, err := r.server.dial(r.address())
+	_, err := r.Server.Dial(r.Address())
 	assert.ErrorIs(t, err, net.ErrClosed)
 
 	n, err := io.Copy(testbed.NewStream(1), a)
@@ -147,18 +148,18 @@ func (s lateSocket) Write(p []byte) (int, error) {
 }
 
 func TestReceiverMayExitRightAfterClose(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
-		own, _ := b.sockets.Dial(0)
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		own, _ := b.Sockets.Dial(0)
 		var late atomic.Bool
-		receiver, err := b.client.DialOver(b.Context(), lateSocket{own, &late})
+		receiver, err := b.Client.DialOver(b.Context(), lateSocket{own, &late})
 		require.NoError(b, err)
-		sender, err := b.listener.Accept()
+		sender, err := b.Listener.Accept()
 		require.NoError(b, err)
-		requireRDMA(b, receiver, sender)
+		rig.RequireRDMA(b, receiver, sender)
 		late.Store(true)
 
 		require.NoError(b, testbed.Send(sender, 1, 10, 10))
-		closed := start(sender.Close)
+		closed := rig.Start(sender.Close)
 		got, err := io.ReadAll(receiver)
 		require.NoError(b, err)
 		require.Len(b, got, 10)
@@ -170,22 +171,22 @@ func TestReceiverMayExitRightAfterClose(t *testing.T) {
 
 // As on TCP, the client must not take it that the server has read its upload.
 func TestUnacceptedConnectionIsReset(t *testing.T) {
-	inBubble(t, simdev.MLX5(), strict, func(b *bubble) {
-		socket, _ := b.sockets.Dial(0)
-		c, err := b.client.DialOver(b.Context(), socket)
+	rig.InBubble(t, simdev.MLX5(), rig.Strict, func(b *rig.Bubble) {
+		socket, _ := b.Sockets.Dial(0)
+		c, err := b.Client.DialOver(b.Context(), socket)
 		require.NoError(b, err)
 		require.NoError(b, testbed.Send(c, 1, 1000, 1000))
-		require.NoError(b, closeWrite(c))
+		require.NoError(b, rig.CloseWrite(c))
 		synctest.Wait()
-		require.NoError(b, b.listener.Close())
+		require.NoError(b, b.Listener.Close())
 		_, err = io.ReadAll(c)
 		assert.ErrorIs(b, err, syscall.ECONNRESET)
 	})
 }
 
 func TestUnacceptedPlainConnectionIsReset(t *testing.T) {
-	p := newParty(t, nil, conn.Config{Mode: conn.TCPOnly})
-	l := p.listen(t)
+	p := rig.NewParty(t, nil, conn.Config{Mode: conn.TCPOnly})
+	l := p.ListenOnLoopback(t)
 	c, err := net.Dial("tcp", l.Addr().String())
 	require.NoError(t, err)
 	defer c.Close()
@@ -197,15 +198,15 @@ func TestUnacceptedPlainConnectionIsReset(t *testing.T) {
 
 // The peer's FIN is on its way when the peer freezes, with this side's socket full.
 func TestPeersFinDoesNotProlongAStalledClose(t *testing.T) {
-	inBubble(t, simdev.MLX5(), conn.Config{}, func(b *bubble) {
-		b.tcpLatency = 200 * time.Millisecond
-		client, server := b.connect(b.client)
-		b.client.sim.Remove(b.client.device)
-		b.await(false, 5*time.Second, client, server)
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		b.TCPLatency = 200 * time.Millisecond
+		client, server := b.Connect(b.Client)
+		b.Client.Sim.Remove(b.Client.Device)
+		b.Await(false, 5*time.Second, client, server)
 		time.Sleep(time.Second)
-		start(server.Close)
+		rig.Start(server.Close)
 		time.Sleep(time.Millisecond)
-		b.server.pause(true)
+		b.Server.Pause(true)
 		_, err := client.Write(make([]byte, 200*KiB))
 		require.NoError(b, err)
 		began := time.Now()

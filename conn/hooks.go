@@ -1,0 +1,37 @@
+package conn
+
+import (
+	"context"
+	"net"
+
+	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/testhook"
+	"github.com/verbline/verbline/rdma"
+)
+
+// The suites under test/ are other packages, so an export_test.go cannot serve
+// them. Nothing but a test calls these hooks.
+func init() {
+	testhook.Install(testhook.Hooks[Config, Transport, MessageConn]{
+		NewTransportOn: func(host *rdma.Host, cfg Config) (*Transport, error) {
+			t := newTransport(cfg, host)
+			return t, t.invalid
+		},
+		ConnectByHand: func(t *Transport) { t.side.ByHand = true },
+		DialOver: func(ctx context.Context, t *Transport, socket net.Conn) (net.Conn, error) {
+			outcome, err := t.shake(ctx, socket, false)
+			if err != nil {
+				_ = socket.Close() // The handshake's error says more.
+				return nil, err
+			}
+			return t.establish(socket, outcome, role{dialler: true})
+		},
+		EstablishStream: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (net.Conn, error) {
+			return t.establish(socket, outcome, role{dialler: dialler})
+		},
+		EstablishMessages: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (*MessageConn, error) {
+			return newMessageConn(t.establish(socket, outcome, role{dialler: dialler, messages: true}))
+		},
+		HasEnded: func(c net.Conn) bool { return c.(*stream).ctx.Err() != nil },
+	})
+}

@@ -1,0 +1,112 @@
+package rig
+
+import (
+	"context"
+	"net"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/simdev"
+	"github.com/verbline/verbline/internal/testbed"
+)
+
+// A Bubble is a server and its clients in virtual time, on simulated devices and
+// sockets in memory. Long waits cost nothing there, and can be asserted exactly.
+type Bubble struct {
+	*testing.T
+	Fabric         *simdev.Fabric
+	Profile        simdev.Profile
+	TCPLatency     time.Duration
+	Client, Server *Process
+	Sockets        *testbed.SocketListener
+	Listener       net.Listener
+}
+
+// InBubble runs test with a server and one client that have the same Config.
+func InBubble(t *testing.T, profile simdev.Profile, cfg conn.Config, test func(*Bubble)) {
+	synctest.Test(t, func(t *testing.T) { test(NewBubble(t, NewFabric(t), profile, cfg, cfg)) })
+}
+
+// NewBubble starts a server and one client. Call it inside [synctest.Test].
+func NewBubble(t *testing.T, fabric *simdev.Fabric, profile simdev.Profile, client, server conn.Config) *Bubble {
+	b := &Bubble{T: t, Fabric: fabric, Profile: profile, Sockets: testbed.NewSocketListener()}
+	b.Server, b.Client = b.NewProcess(server), b.NewProcess(client)
+	var err error
+	b.Listener, err = b.Server.Upgrade(b.Sockets)
+	require.NoError(t, err)
+	return b
+}
+
+// Connect returns the two ends of a new connection on RDMA.
+func (b *Bubble) Connect(from *Process) (client, server net.Conn) {
+	b.Helper()
+	client, server = b.ConnectSomehow(from)
+	RequireRDMA(b, client, server)
+	return client, server
+}
+
+// ConnectSomehow returns the two ends of a new connection.
+func (b *Bubble) ConnectSomehow(from *Process) (client, server net.Conn) {
+	b.Helper()
+	own, accepted := b.Sockets.Dial(b.TCPLatency)
+	from.Sockets, b.Server.Sockets = append(from.Sockets, own), append(b.Server.Sockets, accepted)
+	client, err := from.DialOver(b.Context(), own)
+	require.NoError(b, err)
+	server, err = b.Listener.Accept()
+	require.NoError(b, err)
+	for _, c := range []net.Conn{client, server} {
+		require.NoError(b, c.SetDeadline(time.Now().Add(time.Hour)))
+	}
+	return client, server
+}
+
+// Await waits until the connections are all on RDMA, or all on TCP.
+func (b *Bubble) Await(onRDMA bool, within time.Duration, conns ...net.Conn) {
+	b.Helper()
+	began := time.Now()
+	for _, c := range conns {
+		for ; InfoOf(b, c).RDMA != onRDMA; time.Sleep(min(max(time.Since(began)/4, time.Millisecond), 250*time.Millisecond)) {
+			require.Less(b, time.Since(began), within, "still %+v", InfoOf(b, c))
+		}
+	}
+}
+
+// Messages returns a rig over the bubble's two processes.
+func (b *Bubble) Messages() *MessageRig {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
+	b.Cleanup(func() {
+		cancel()
+		assert.Zero(b, b.Client.Stats().Buffers+b.Server.Stats().Buffers, "buffers that nobody released")
+	})
+	as := func(p *Process) *Party { return &Party{Transport: p.Transport, Sim: p.Sim} }
+	return &MessageRig{
+		Rig: &Rig{TB: b, Client: as(b.Client), Server: as(b.Server), Fabric: b.Fabric}, Ctx: ctx, Pins: true,
+		NewSockets: func() (client, server net.Conn) {
+			own, accepted := testbed.Sockets(b.TCPLatency)
+			b.Client.Sockets, b.Server.Sockets = append(b.Client.Sockets, own), append(b.Server.Sockets, accepted)
+			return own, accepted
+		},
+	}
+}
+
+// AwaitMessages is [Bubble.Await] for message connections.
+func (b *Bubble) AwaitMessages(onRDMA bool, conns ...*conn.MessageConn) {
+	b.Helper()
+	began := time.Now()
+	for _, c := range conns {
+		for ; c.Info().RDMA != onRDMA; time.Sleep(100 * time.Millisecond) {
+			require.Less(b, time.Since(began), time.Minute, "still %+v", c.Info())
+		}
+	}
+}
+
+// RemoveClientDevice unplugs the client's device.
+func RemoveClientDevice(b *Bubble) { b.Client.Sim.Remove(b.Client.Device) }
+
+// RemoveServerDevice unplugs the server's device.
+func RemoveServerDevice(b *Bubble) { b.Server.Sim.Remove(b.Server.Device) }

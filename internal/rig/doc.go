@@ -1,0 +1,11 @@
+// Package rig sets up the connections that the suites under test/ exercise, and
+// checks afterwards that they left nothing behind.
+//
+// A [Rig] is a client and a server in real time, on simulated or real devices, and
+// a [MessageRig] adds message connections to it. A [Medium] makes a Rig for one
+// kind of link, so that one suite can run on many. A [Bubble] is a client and a
+// server in virtual time, whose processes can be paused and killed.
+//
+// What needs no connection, such as checked data and child processes, is in
+// package testbed.
+package rig

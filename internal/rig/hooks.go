@@ -1,0 +1,29 @@
+package rig
+
+import (
+	"context"
+	"net"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/testhook"
+	"github.com/verbline/verbline/rdma"
+)
+
+var hooks = testhook.Installed[conn.Config, conn.Transport, conn.MessageConn]()
+
+// NewTransportOn is [conn.NewTransport] on a Host of the test's own, which may be
+// simulated.
+func NewTransportOn(host *rdma.Host, cfg conn.Config) (*conn.Transport, error) {
+	return hooks.NewTransportOn(host, cfg)
+}
+
+// HasEnded reports whether c, which began on RDMA, has let go of both its links.
+func HasEnded(c net.Conn) bool { return hooks.HasEnded(c) }
+
+// ConnectByHand makes the party do without rdma_cm.
+func (p *Party) ConnectByHand() { hooks.ConnectByHand(p.Transport) }
+
+// DialOver is a dial whose TCP connection exists already, and may be in memory.
+func (p *Process) DialOver(ctx context.Context, socket net.Conn) (net.Conn, error) {
+	return hooks.DialOver(ctx, p.Transport, socket)
+}

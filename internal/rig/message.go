@@ -1,0 +1,86 @@
+package rig
+
+import (
+	"context"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/testbed"
+)
+
+// A MessageRig is a rig whose listener takes messages.
+type MessageRig struct {
+	*Rig
+	Ctx             context.Context
+	MessageListener *conn.MessageListener
+	Pins            bool // connections are on RDMA, with memory to spare
+
+	// NewSockets, if not nil, makes what connections run over, in place of the listener.
+	NewSockets func() (client, server net.Conn)
+}
+
+// NewMessageRig starts a listener for messages. When the test ends, every buffer
+// must have been released.
+func NewMessageRig(r *Rig, pins bool) *MessageRig {
+	l, err := r.Server.ListenMessages("tcp", "127.0.0.1:0")
+	require.NoError(r, err)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*testbed.Patience)
+	r.Cleanup(func() {
+		cancel()
+		assert.Zero(r, r.Client.Stats().Buffers+r.Server.Stats().Buffers, "buffers that nobody released")
+	})
+	return &MessageRig{Rig: r, Ctx: ctx, MessageListener: l, Pins: pins}
+}
+
+// Unhurried leaves a rig's calls to the test's own time limit.
+func Unhurried(r *MessageRig) *MessageRig {
+	r.Ctx = r.Context()
+	return r
+}
+
+// Pair returns the two ends of a new message connection.
+func (r *MessageRig) Pair() (client, server *conn.MessageConn) {
+	r.Helper()
+	if r.NewSockets != nil {
+		client, server, err := r.PairOver(r.NewSockets())
+		require.NoError(r, err)
+		return client, server
+	}
+	client, err := r.Client.DialMessages(r.Ctx, "tcp", r.MessageListener.Addr().String())
+	require.NoError(r, err)
+	server, err = r.MessageListener.Accept()
+	require.NoError(r, err)
+	return client, server
+}
+
+// PairOver runs the handshake over a connection that exists already.
+func (r *MessageRig) PairOver(own, accepted net.Conn) (client, server *conn.MessageConn, err error) {
+	served := Start(func() (err error) {
+		server, err = r.Server.MessageServer(r.Ctx, accepted)
+		return err
+	})
+	client, err = r.Client.MessageClient(r.Ctx, own)
+	err = errors.Join(err, served())
+	return client, server, err
+}
+
+// Briefly returns a context for a call that is expected to time out.
+func (r *MessageRig) Briefly() context.Context {
+	ctx, cancel := context.WithTimeout(r.Ctx, 50*time.Millisecond)
+	r.Cleanup(cancel)
+	return ctx
+}
+
+// Expect receives a message, which must be the first n bytes of a stream.
+func (r *MessageRig) Expect(c *conn.MessageConn, seed, n int) error {
+	b, err := c.Receive(r.Ctx)
+	if err != nil {
+		return err
+	}
+	return errors.Join(CheckBytes(b.Bytes(), seed, n), b.Release())
+}

@@ -1,0 +1,57 @@
+package rig
+
+import (
+	"sync"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/simdev"
+	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/rdma"
+)
+
+// A Process is a Transport on a simulated host, which can be stopped.
+type Process struct {
+	*conn.Transport
+	Sim     *simdev.Host
+	Device  string
+	Sockets []*testbed.Socket
+	Gate    Gate
+}
+
+// NewProcess starts a process, which must leave nothing on its device when the
+// test ends.
+func (b *Bubble) NewProcess(cfg conn.Config) *Process {
+	p := &Process{Sim: b.Fabric.NewHost(b.Profile)}
+	p.Device, p.Gate.opened.L = p.Sim.DeviceNames()[0], new(sync.Mutex)
+	cfg.Spin = -1 // A virtual clock stands still while anything spins.
+	var err error
+	p.Transport, err = NewTransportOn(rdma.NewHost(gatedDriver{p.Sim, &p.Gate}), cfg)
+	require.NoError(b, err)
+	b.Cleanup(func() {
+		p.Pause(false)
+		_ = p.Close() // A test may leave bytes undelivered.
+		time.Sleep(5 * time.Second)
+		assert.Zero(b, p.Sim.Live(), "left on %v", p.Sim)
+	})
+	return p
+}
+
+// Pause keeps the process from seeing completions and from using its sockets,
+// while its device goes on answering, as under SIGSTOP.
+func (p *Process) Pause(on bool) {
+	p.Gate.Set(on)
+	for _, s := range p.Sockets {
+		s.Pause(on)
+	}
+}
+
+// Kill ends the process's sockets without a word, as the kernel would.
+func (p *Process) Kill() {
+	for _, s := range p.Sockets {
+		_ = s.Close() // It never fails.
+	}
+}
