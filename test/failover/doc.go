@@ -1,0 +1,4 @@
+// Package failover tests the promise that a link which breaks in mid-stream loses
+// and repeats nothing. The connection carries on over TCP, says why, and returns to
+// RDMA after the repair. Under RequireRDMA it fails instead.
+package failover

@@ -1,0 +1,157 @@
+package failover
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
+	"github.com/verbline/verbline/internal/soak"
+	"github.com/verbline/verbline/internal/testbed"
+)
+
+func connectMessages(b *rig.Bubble) (client, server *conn.MessageConn) {
+	own, accepted := testbed.Sockets(b.TCPLatency)
+	b.Client.Sockets, b.Server.Sockets = append(b.Client.Sockets, own), append(b.Server.Sockets, accepted)
+	require.NoError(b, rig.All(
+		func() (err error) { client, err = b.Client.MessageClient(b.Context(), own); return err },
+		func() (err error) { server, err = b.Server.MessageServer(b.Context(), accepted); return err },
+	))
+	require.True(b, client.Info().RDMA)
+	return client, server
+}
+
+// A messenger makes one kind of call again and again, with random pauses and
+// time-outs.
+type messenger struct {
+	*conn.MessageConn
+	from   *rig.Process
+	rand   *rand.Rand
+	limits soak.Limits
+}
+
+// persist repeats a call until it is not cut short by a time-out of its own.
+func (m messenger) persist(call func(context.Context) error) error {
+	for {
+		time.Sleep(oneOf(m.rand, 0, soak.Size(m.rand, m.limits.Pause)))
+		wait := oneOf(m.rand, m.limits.Stall, soak.Size(m.rand, m.limits.Pause))
+		ctx, cancel := context.WithTimeout(context.Background(), wait)
+		err := call(ctx)
+		if cancel(); wait == m.limits.Stall || !errors.Is(err, context.DeadlineExceeded) {
+			return err
+		}
+	}
+}
+
+func (m messenger) sendAll(sizes []int) error {
+	for i, size := range sizes {
+		err := m.persist(func(ctx context.Context) error {
+			if m.rand.IntN(2) == 0 {
+				return m.Send(ctx, testbed.Bytes(i, size))
+			}
+			body, err := m.from.Alloc(size)
+			if err != nil {
+				return err
+			}
+			copy(body.Bytes(), testbed.Bytes(i, size))
+			if err = m.SendBuffer(ctx, []byte("header"), body); err != nil {
+				return errors.Join(err, body.Release())
+			}
+			return nil
+		})
+		if err != nil {
+			return fmt.Errorf("sending message %d: %w", i, err)
+		}
+	}
+	return nil
+}
+
+func (m messenger) receiveAll(sizes []int) error {
+	for i, size := range sizes {
+		err := m.persist(func(ctx context.Context) error {
+			if m.rand.IntN(2) == 0 {
+				p := make([]byte, size)
+				n, err := m.ReceiveInto(ctx, p)
+				if err != nil {
+					return err
+				}
+				return rig.CheckBytes(p[:n], i, size)
+			}
+			body, err := m.Receive(ctx)
+			if err != nil {
+				return err
+			}
+			return errors.Join(rig.CheckBytes(body.Bytes(), i, size), body.Release())
+		})
+		if err != nil {
+			return fmt.Errorf("receiving message %d of %d bytes: %w", i, size, err)
+		}
+	}
+	return nil
+}
+
+// operate puts, adds and gets. Only a put may have an unknown outcome.
+func (m messenger) operate(ctx context.Context, h conn.Handle, sizes []int) error {
+	for i, size := range sizes {
+		time.Sleep(soak.Size(m.rand, m.limits.Pause))
+		put, got := testbed.Bytes(i, size), make([]byte, size)
+		err := conn.ErrUnknownOutcome
+		for errors.Is(err, conn.ErrUnknownOutcome) && ctx.Err() == nil {
+			err = errors.Join(m.Put(ctx, h, 8, put), m.Flush(ctx))
+		}
+		old, addErr := m.FetchAdd(ctx, h, 0, 1)
+		if err = errors.Join(err, addErr, m.Get(ctx, h, 8, got)); err != nil {
+			return err
+		}
+		if old != uint64(i) || !bytes.Equal(put, got) {
+			return fmt.Errorf("round %d found a count of %d, or other bytes than the %d it had put", i, old, size)
+		}
+	}
+	return nil
+}
+
+func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
+	var failovers int64
+	eachSeed(t, *faultRuns/4, func(t *testing.T, seed uint64) {
+		r := rand.New(rand.NewPCG(seed, 200))
+		b, link, limits := randomBubble(t, r)
+		client, server := connectMessages(b)
+		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
+		defer cancel()
+		memory, err := b.Server.Alloc(8 + limits.Bytes)
+		require.NoError(t, err)
+		clear(memory.Bytes())
+		window, err := server.Expose(ctx, memory, conn.MayGet|conn.MayPut|conn.MayUpdate)
+		require.NoError(t, err)
+
+		sizes := make([]int, 1+r.IntN(8))
+		for i := range sizes {
+			sizes[i] = oneOf(r, soak.Size(r, limits.Bytes), 1+r.IntN(limits.Bytes))
+		}
+		on := func(c *conn.MessageConn, p *rig.Process) messenger {
+			return messenger{c, p, rand.New(rand.NewPCG(seed, r.Uint64())), limits}
+		}
+		callers := []messenger{on(client, b.Client), on(server, b.Server), on(client, b.Client), on(server, b.Server), on(client, b.Client)}
+		underFaults(b, r, link,
+			func() error { return callers[0].sendAll(sizes) }, func() error { return callers[1].sendAll(sizes) },
+			func() error { return callers[2].receiveAll(sizes) }, func() error { return callers[3].receiveAll(sizes) },
+			func() error { return callers[4].operate(ctx, window.Handle(), sizes) })
+
+		_ = client.Close() // It may give up on a slow path.
+		_, err = server.Receive(ctx)
+		require.Equal(t, io.EOF, err)
+		failovers += server.Stats().Failovers
+		require.NoError(t, server.Close())
+		time.Sleep(time.Minute)
+		require.Zero(t, b.Client.Stats().Buffers+b.Server.Stats().Buffers)
+	})
+	t.Logf("%d failovers", failovers)
+}
