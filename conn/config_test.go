@@ -85,7 +85,7 @@ func TestVariableSwitchesOffTheDefaultTransport(t *testing.T) {
 func TestModeVariable(t *testing.T) {
 	for _, value := range []string{"tcp", "TCP", " Tcp\t"} {
 		t.Setenv("VERBLINE_MODE", value)
-		r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
+		r := rig.Simulate(t, simdev.MLX5(), conn.Config{}).Expecting(rig.TCP)
 		a, _ := r.Pair()
 		assert.Equal(t, conn.ReasonDisabled, rig.FallbackOf(t, a).Reason)
 		r.Server.Stats()

@@ -46,6 +46,7 @@ func TestKeysThatShareASlotEvictEachOther(t *testing.T) {
 	c, err := dial(t.Context(), transport, s.Addr())
 	require.NoError(t, err)
 	defer c.Close()
+	require.Equal(t, map[conn.Reason]int64{conn.ReasonDisabled: 2}, transport.Stats().Fallbacks, "both ends are on TCP")
 
 	var rival string
 	for i := 0; rival == "" || offsetOf([]byte(rival), c.table.Size()) != offsetOf([]byte("k"), c.table.Size()); i++ {

@@ -45,13 +45,11 @@ func NewBubble(t *testing.T, fabric *simdev.Fabric, profile simdev.Profile, clie
 // Connect returns the two ends of a new connection on RDMA.
 func (b *Bubble) Connect(from *Process) (client, server net.Conn) {
 	b.Helper()
-	client, server = b.ConnectSomehow(from)
-	RequireRDMA(b, client, server)
-	return client, server
+	return b.ConnectOn(RDMA, from)
 }
 
-// ConnectSomehow returns the two ends of a new connection.
-func (b *Bubble) ConnectSomehow(from *Process) (client, server net.Conn) {
+// ConnectOn returns the two ends of a new connection, which must be on want.
+func (b *Bubble) ConnectOn(want Carrier, from *Process) (client, server net.Conn) {
 	b.Helper()
 	own, accepted := b.Sockets.Dial(b.TCPLatency)
 	from.Sockets, b.Server.Sockets = append(from.Sockets, own), append(b.Server.Sockets, accepted)
@@ -59,6 +57,7 @@ func (b *Bubble) ConnectSomehow(from *Process) (client, server net.Conn) {
 	require.NoError(b, err)
 	server, err = b.Listener.Accept()
 	require.NoError(b, err)
+	want.require(b, InfoOf(b, client), InfoOf(b, server))
 	for _, c := range []net.Conn{client, server} {
 		require.NoError(b, c.SetDeadline(time.Now().Add(time.Hour)))
 	}
@@ -76,22 +75,35 @@ func (b *Bubble) Await(onRDMA bool, within time.Duration, conns ...net.Conn) {
 	}
 }
 
-// Messages returns a rig over the bubble's two processes.
-func (b *Bubble) Messages() *MessageRig {
+// Messages returns a rig for messages between the bubble's client and its server.
+func (b *Bubble) Messages() *MessageRig { return b.MessagesFrom(b.Client) }
+
+// MessagesFrom returns a rig for messages between a process and the bubble's server.
+// It wants RDMA unless one of the two is TCPOnly.
+func (b *Bubble) MessagesFrom(from *Process) *MessageRig {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
 	b.Cleanup(func() {
 		cancel()
-		assert.Zero(b, b.Client.Stats().Buffers+b.Server.Stats().Buffers, "buffers that nobody released")
+		assert.Zero(b, from.Stats().Buffers+b.Server.Stats().Buffers, "buffers that nobody released")
 	})
 	as := func(p *Process) *Party { return &Party{Transport: p.Transport, Sim: p.Sim} }
-	return &MessageRig{
-		Rig: &Rig{TB: b, Client: as(b.Client), Server: as(b.Server), Fabric: b.Fabric}, Ctx: ctx, Pins: true,
-		NewSockets: func() (client, server net.Conn) {
-			own, accepted := testbed.Sockets(b.TCPLatency)
-			b.Client.Sockets, b.Server.Sockets = append(b.Client.Sockets, own), append(b.Server.Sockets, accepted)
-			return own, accepted
-		},
+	r := &MessageRig{Ctx: ctx, Pins: true, Rig: &Rig{
+		TB: b, Client: as(from), Server: as(b.Server), Fabric: b.Fabric, Want: carrierBetween(from.mode, b.Server.mode),
+	}}
+	r.NewMessages = func() (client, server *conn.MessageConn) {
+		client, server, err := r.PairOver(b.SocketsFrom(from))
+		require.NoError(r, err)
+		return client, server
 	}
+	return r
+}
+
+// SocketsFrom returns the ends of a new socket between a process and the server,
+// which stop when their processes do. The listener does not see it.
+func (b *Bubble) SocketsFrom(from *Process) (client, server net.Conn) {
+	own, accepted := testbed.Sockets(b.TCPLatency)
+	from.Sockets, b.Server.Sockets = append(from.Sockets, own), append(b.Server.Sockets, accepted)
+	return own, accepted
 }
 
 // AwaitMessages is [Bubble.Await] for message connections.

@@ -6,6 +6,9 @@
 // kind of link, so that one suite can run on many. A [Bubble] is a client and a
 // server in virtual time, whose processes can be paused and killed.
 //
+// Every rig knows whether it wants RDMA or TCP, and fails the test if either end of
+// a new connection is on the other; see [Carrier].
+//
 // What needs no connection, such as checked data and child processes, is in
 // package testbed.
 package rig

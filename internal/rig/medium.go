@@ -29,7 +29,7 @@ func Requiring(device string) Medium {
 // RawTCP is the bare socket that a stream falls back to.
 func RawTCP(t *testing.T, cfg conn.Config) *Rig {
 	// The server has no device, and says so in answer to the hello.
-	return SimulateHosts(t, []simdev.Profile{simdev.MLX5()}, nil, cfg, cfg)
+	return SimulateHosts(t, []simdev.Profile{simdev.MLX5()}, nil, cfg, cfg).Expecting(TCP)
 }
 
 // TCPOnly is TCP by choice, with no attempt at RDMA.

@@ -19,9 +19,6 @@ type MessageRig struct {
 	Ctx             context.Context
 	MessageListener *conn.MessageListener
 	Pins            bool // connections are on RDMA, with memory to spare
-
-	// NewSockets, if not nil, makes what connections run over, in place of the listener.
-	NewSockets func() (client, server net.Conn)
 }
 
 // NewMessageRig starts a listener for messages. When the test ends, every buffer
@@ -43,14 +40,21 @@ func Unhurried(r *MessageRig) *MessageRig {
 	return r
 }
 
-// Pair returns the two ends of a new message connection.
+// Pair returns the two ends of a new message connection, which must be on the
+// carrier that the rig wants.
 func (r *MessageRig) Pair() (client, server *conn.MessageConn) {
 	r.Helper()
-	if r.NewSockets != nil {
-		client, server, err := r.PairOver(r.NewSockets())
-		require.NoError(r, err)
-		return client, server
+	connect := r.NewMessages
+	if connect == nil {
+		connect = r.dialAndAccept
 	}
+	client, server = connect()
+	r.Want.require(r, client.Info(), server.Info())
+	return client, server
+}
+
+func (r *MessageRig) dialAndAccept() (client, server *conn.MessageConn) {
+	r.Helper()
 	client, err := r.Client.DialMessages(r.Ctx, "tcp", r.MessageListener.Addr().String())
 	require.NoError(r, err)
 	server, err = r.MessageListener.Accept()
@@ -58,14 +62,19 @@ func (r *MessageRig) Pair() (client, server *conn.MessageConn) {
 	return client, server
 }
 
-// PairOver runs the handshake over a connection that exists already.
+// PairOver runs the handshake over a connection that exists already. If that
+// succeeds, both ends must be on the carrier that the rig wants.
 func (r *MessageRig) PairOver(own, accepted net.Conn) (client, server *conn.MessageConn, err error) {
+	r.Helper()
 	served := Start(func() (err error) {
 		server, err = r.Server.MessageServer(r.Ctx, accepted)
 		return err
 	})
 	client, err = r.Client.MessageClient(r.Ctx, own)
 	err = errors.Join(err, served())
+	if err == nil {
+		r.Want.require(r, client.Info(), server.Info())
+	}
 	return client, server, err
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -28,7 +29,7 @@ func NewParty(tb testing.TB, sim *simdev.Host, cfg conn.Config) *Party {
 	tb.Helper()
 	p, host := &Party{Sim: sim}, rdma.System()
 	if sim != nil {
-		host = rdma.NewHost(sim)
+		host = hostOn(sim)
 	}
 	cfg.Logger = slog.New(slog.NewTextHandler(&p.Log, nil))
 	var err error
@@ -56,4 +57,8 @@ func (p *Party) Dial(address string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), testbed.Patience)
 	defer cancel()
 	return p.DialContext(ctx, "tcp", address)
+}
+
+func hostOn(driver verbs.Driver) *rdma.Host {
+	return rdma.NewHost(driver) //nolint:staticcheck // It is deprecated for all but tests, which this package serves.
 }

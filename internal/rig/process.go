@@ -10,7 +10,6 @@ import (
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
-	"github.com/verbline/verbline/rdma"
 )
 
 // A Process is a Transport on a simulated host, which can be stopped.
@@ -20,16 +19,18 @@ type Process struct {
 	Device  string
 	Sockets []*testbed.Socket
 	Gate    Gate
+
+	mode conn.Mode
 }
 
 // NewProcess starts a process, which must leave nothing on its device when the
 // test ends.
 func (b *Bubble) NewProcess(cfg conn.Config) *Process {
-	p := &Process{Sim: b.Fabric.NewHost(b.Profile)}
+	p := &Process{Sim: b.Fabric.NewHost(b.Profile), mode: cfg.Mode}
 	p.Device, p.Gate.opened.L = p.Sim.DeviceNames()[0], new(sync.Mutex)
 	cfg.Spin = -1 // A virtual clock stands still while anything spins.
 	var err error
-	p.Transport, err = NewTransportOn(rdma.NewHost(gatedDriver{p.Sim, &p.Gate}), cfg)
+	p.Transport, err = NewTransportOn(hostOn(gatedDriver{p.Sim, &p.Gate}), cfg)
 	require.NoError(b, err)
 	b.Cleanup(func() {
 		p.Pause(false)

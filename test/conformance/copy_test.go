@@ -61,7 +61,7 @@ type endedWriter struct{}
 func (endedWriter) Write([]byte) (int, error) { return 0, io.EOF } // as a closed SSH channel does
 
 func TestCopyOnTCPReportsItsWritersEOF(t *testing.T) {
-	client, server := rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}).Connect()
+	client, server := rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}).Pair()
 	require.NoError(t, testbed.Send(server, 1, 5, 5))
 	_, err := io.Copy(endedWriter{}, client)
 	assert.ErrorIs(t, err, io.EOF)

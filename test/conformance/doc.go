@@ -4,5 +4,5 @@
 // contracts on every link.
 //
 // TestConformance and TestMessageConformance each run a list of promises on a list
-// of media. A new kind of link joins both lists as a rig.Medium.
+// of media. A new kind of link joins both with one line in commonMedia.
 package conformance

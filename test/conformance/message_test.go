@@ -41,34 +41,31 @@ var messagePromises = []messagePromise{
 	{"Close races every message call", closeRacesEveryMessageCall},
 }
 
-func conformMessages(t *testing.T, m rig.Medium, pins bool) {
+func conformMessages(t *testing.T, m medium) {
 	for _, promise := range slices.Concat(messagePromises, bufferPromises, windowPromises) {
-		t.Run(promise.name, func(t *testing.T) { promise.test(rig.NewMessageRig(m(t, conn.Config{}), pins)) })
+		t.Run(promise.name, func(t *testing.T) { promise.test(rig.NewMessageRig(m.newRig(t, conn.Config{}), m.pins)) })
 	}
 }
 
 func TestMessageConformance(t *testing.T) {
-	run := func(name string, m rig.Medium, pins bool) {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			conformMessages(t, m, pins)
-		})
-	}
+	media := commonMedia()
 	for _, profile := range simdev.Profiles() {
 		if profile.NoRC {
-			run(profile.Name, func(t *testing.T, cfg conn.Config) *rig.Rig { return rig.Simulate(t, profile, cfg) }, false)
-		} else {
-			run(profile.Name, rig.Simulated(profile), true)
+			media[profile.Name] = medium{newRig: func(t *testing.T, cfg conn.Config) *rig.Rig {
+				return rig.Simulate(t, profile, cfg).Expecting(rig.TCP)
+			}}
 		}
 	}
-	run("TCP", rig.TCPOnly, false)
-	run("mlx5, far", far, true)
-	run("mlx5, 64 KiB", scarce, false)
-	run("shallow queues", rig.Simulated(rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.GrantedQPWR, p.Inline = 4, 0 })), true)
+	media["TCP"] = medium{newRig: rig.TCPOnly}
+	shallow := rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.GrantedQPWR, p.Inline = 4, 0 })
+	media["shallow queues"] = medium{newRig: rig.Simulated(shallow), pins: true}
+	onEach(t, media, conformMessages)
 }
 
 func TestDeviceMessageConformance(t *testing.T) {
-	testbed.EachDevice(t, func(t *testing.T, device string) { conformMessages(t, rig.Requiring(device), true) })
+	testbed.EachDevice(t, func(t *testing.T, device string) {
+		conformMessages(t, medium{newRig: rig.Requiring(device), pins: true})
+	})
 }
 
 func everySizeKeepsItsBoundary(r *rig.MessageRig) {

@@ -113,7 +113,7 @@ func TestGuestMessageConformanceIn64KiB(t *testing.T) {
 	var limit unix.Rlimit
 	require.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit))
 	require.EqualValues(t, 64*KiB, limit.Cur)
-	conformMessages(t, rig.Requiring("rxe0"), false)
+	conformMessages(t, medium{newRig: rig.Requiring("rxe0")})
 }
 
 // windowServer takes a device. It prints its address, sends its client the handle
@@ -160,6 +160,7 @@ func TestDevicePutAndGetFinishWhileTheTargetIsStopped(t *testing.T) {
 		target := windowServer.Start(t, device)
 		c, err := r.Client.DialMessages(r.Ctx, "tcp", target.Line())
 		require.NoError(t, err)
+		require.True(t, c.Info().RDMA)
 		var h conn.Handle
 		encoded, err := c.Receive(r.Ctx)
 		require.NoError(t, errors.Join(err, h.UnmarshalBinary(encoded.Bytes()), encoded.Release()))

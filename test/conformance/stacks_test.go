@@ -362,7 +362,7 @@ func (Mirror) Reflect(in []byte, out *[]byte) error {
 func rpcCalls(r *rig.Rig) {
 	server := rpc.NewServer()
 	require.NoError(r, server.Register(Mirror{}))
-	dialled, accepted := r.Connect()
+	dialled, accepted := r.Pair()
 	var running sync.WaitGroup
 	served := rig.Start(func() error { server.ServeConn(accepted); return nil })
 

@@ -19,64 +19,37 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/rig"
-	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-func far(t *testing.T, cfg conn.Config) *rig.Rig {
-	r := rig.Simulated(simdev.MLX5())(t, cfg)
-	r.Fabric.SetLink(simdev.Link{Latency: 20 * time.Microsecond, Jitter: 20 * time.Microsecond})
-	return r
-}
-
-func scarce(t *testing.T, cfg conn.Config) *rig.Rig {
-	cfg.MaxPinned = 64 * KiB
-	return rig.Simulated(rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.CQEBytes, p.SendBytes, p.RecvBytes = 0, 0, 0 }))(t, cfg)
-}
-
-func framedTCP(t *testing.T, _ conn.Config) *rig.Rig { return &rig.Rig{TB: t, Framed: true} }
-
 func TestConformance(t *testing.T) {
-	media := map[string]rig.Medium{"raw TCP": rig.RawTCP, "framed TCP": framedTCP, "mlx5, far": far, "mlx5, 64 KiB": scarce}
-	for _, profile := range simdev.Profiles() {
-		if !profile.NoRC {
-			media[profile.Name] = rig.Simulated(profile)
-		}
-	}
-	for name, m := range media {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			conform(t, m)
-		})
-	}
+	media := commonMedia()
+	media["raw TCP"] = medium{newRig: rig.RawTCP}
+	media["framed TCP"] = medium{newRig: framedTCP}
+	onEach(t, media, conform)
 }
 
 func TestDeviceConformance(t *testing.T) {
-	testbed.EachDevice(t, func(t *testing.T, device string) { conform(t, rig.Requiring(device)) })
+	testbed.EachDevice(t, func(t *testing.T, device string) { conform(t, medium{newRig: rig.Requiring(device), pins: true}) })
 }
 
-func conform(t *testing.T, m rig.Medium) {
+func conform(t *testing.T, m medium) {
 	for name, cfg := range map[string]conn.Config{"nettest": {}, "nettest by rendezvous": {EagerLimit: 1}} {
 		t.Run(name, func(t *testing.T) {
-			r := m(t, cfg)
+			r := m.newRig(t, cfg)
 			nettest.TestConn(t, func() (a, b net.Conn, stop func(), err error) {
 				a, b = r.Pair()
 				return a, b, func() { a.Close(); b.Close() }, nil
 			})
-			if cfg.EagerLimit == 1 && hasStaging(r) {
+			if cfg.EagerLimit == 1 && m.pins {
 				total := r.Client.Stats().Total
 				assert.Greater(t, total.Rendezvous.Bytes, 100*total.Eager.Bytes)
 			}
 		})
 	}
 	for _, promise := range promises {
-		t.Run(promise.name, func(t *testing.T) { promise.test(m(t, conn.Config{})) })
+		t.Run(promise.name, func(t *testing.T) { promise.test(m.newRig(t, conn.Config{})) })
 	}
-}
-
-// hasStaging reports whether the rig's connections are on RDMA, with memory to lend.
-func hasStaging(r *rig.Rig) bool {
-	return !r.Framed && len(r.Client.Stats().Fallbacks) == 0 && r.Client.Stats().Budget > MiB
 }
 
 var promises = []struct {

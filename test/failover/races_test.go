@@ -49,10 +49,11 @@ func TestSocketStaysOpenUntilTheCloserHasHungUp(t *testing.T) {
 		const latency = 100 * time.Millisecond
 		own, _ := b.Sockets.Dial(latency)
 		socket := watchedSocket{own, make(chan time.Time, 8)}
-		_, err := b.Client.DialOver(b.Context(), socket)
+		client, err := b.Client.DialOver(b.Context(), socket)
 		require.NoError(b, err)
 		closer, err := b.Listener.Accept()
 		require.NoError(b, err)
+		rig.RequireRDMA(b, client, closer)
 		began := time.Now()
 		require.NoError(b, closer.Close())
 		assert.Equal(b, 3*latency, (<-socket.closed).Sub(began), "the FIN, its acknowledgement, and the end of the socket")

@@ -19,13 +19,13 @@ import (
 )
 
 func connectMessages(b *rig.Bubble) (client, server *conn.MessageConn) {
-	own, accepted := testbed.Sockets(b.TCPLatency)
-	b.Client.Sockets, b.Server.Sockets = append(b.Client.Sockets, own), append(b.Server.Sockets, accepted)
+	own, accepted := b.SocketsFrom(b.Client)
 	require.NoError(b, rig.All(
 		func() (err error) { client, err = b.Client.MessageClient(b.Context(), own); return err },
 		func() (err error) { server, err = b.Server.MessageServer(b.Context(), accepted); return err },
 	))
 	require.True(b, client.Info().RDMA)
+	require.True(b, server.Info().RDMA)
 	return client, server
 }
 

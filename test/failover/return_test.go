@@ -159,7 +159,7 @@ func TestNewDialsUseRDMAAfterTheRepair(t *testing.T) {
 			rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 				b.Connect(b.Client)
 				fault.cause(b)
-				client, _ := b.ConnectSomehow(b.Client)
+				client, _ := b.ConnectOn(rig.TCP, b.Client)
 				require.False(b, rig.InfoOf(b, client).RDMA)
 				fault.mend(b)
 				time.Sleep(31 * time.Second)

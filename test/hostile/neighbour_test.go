@@ -101,7 +101,7 @@ func frozenNeighbour(t *testing.T, thaws bool) {
 		frozen.Close()
 		host.Trim()
 
-		healthy, _ := b.ConnectSomehow(b.Client)
+		healthy, _ := b.Connect(b.Client)
 		info := rig.InfoOf(b, healthy)
 		require.True(b, info.RDMA, "%v", info.Fallback)
 	})

@@ -52,7 +52,7 @@ func deviceSiege(t *testing.T, device string, cfg conn.Config) *siege {
 	address := r.Address()
 	return &siege{
 		T: t, server: r.Server.Transport, listener: r.Listener, device: device, windows: strings.HasPrefix(device, "rxe"),
-		rogueHost: rdma.System().WithBudget(16 * MiB), connect: r.Connect,
+		rogueHost: rdma.System().WithBudget(16 * MiB), connect: r.Pair,
 		dial: func() net.Conn {
 			socket, err := net.Dial("tcp", address)
 			require.NoError(t, err)
@@ -69,6 +69,7 @@ func (s *siege) admit() (*rogue, net.Conn) {
 	victim, err := s.listener.Accept()
 	require.NoError(s, err)
 	s.Cleanup(func() { victim.Close() })
+	rig.RequireRDMA(s, victim)
 	require.NoError(s, victim.SetDeadline(time.Now().Add(testbed.Patience)))
 	return r, victim
 }

@@ -155,6 +155,7 @@ func TestGuestKilledClientsLeaveNothingBehind(t *testing.T) {
 
 		c, err := rig.NewParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: device}).Dial(address)
 		require.NoError(t, err)
+		rig.RequireRDMA(t, c)
 		require.NoError(t, echoed(c, 300*KiB))
 		require.NoError(t, c.Close())
 		require.NoError(t, server.Wait())
@@ -183,6 +184,7 @@ func stopAClient(t *testing.T, device string, budget int64, pause time.Duration)
 
 	c, err := rig.NewParty(t, nil, conn.Config{Mode: conn.RequireRDMA, Device: device}).Dial(l.Addr().String())
 	require.NoError(t, err)
+	rig.RequireRDMA(t, c)
 	for began := time.Now(); rig.StatsOf(t, c).Rendezvous.Bytes < MiB || time.Since(began) < pause; time.Sleep(100 * time.Millisecond) {
 		require.Less(t, time.Since(began), testbed.Patience)
 		require.NoError(t, echoed(c, 300*KiB))

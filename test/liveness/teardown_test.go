@@ -72,9 +72,7 @@ func TestDeviceExitAfterCloseLosesNothing(t *testing.T) {
 // which must let go by themselves.
 func leavesNothing(t *testing.T, r *rig.Rig, idle func() bool) {
 	use := func() {
-		l := r.Server.ListenOnLoopback(t)
-		r.Listening.Do(func() {})
-		r.Listener = l
+		l := r.ListenAfresh()
 		for _, end := range []func(a, b net.Conn) error{
 			func(a, b net.Conn) error { return rig.All(a.Close, b.Close) },
 			func(a, b net.Conn) error { require.NoError(t, a.Close()); return b.Close() },
@@ -175,6 +173,7 @@ func TestUnacceptedConnectionIsReset(t *testing.T) {
 		socket, _ := b.Sockets.Dial(0)
 		c, err := b.Client.DialOver(b.Context(), socket)
 		require.NoError(b, err)
+		rig.RequireRDMA(b, c)
 		require.NoError(b, testbed.Send(c, 1, 1000, 1000))
 		require.NoError(b, rig.CloseWrite(c))
 		synctest.Wait()

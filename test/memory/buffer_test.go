@@ -193,15 +193,13 @@ func TestKeyDiesBeforeItsMemoryServesAnother(t *testing.T) {
 			rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 				r := b.Messages()
 				client, server := r.Pair()
-				second := b.NewProcess(conn.Config{Mode: conn.TCPOnly})
-				onTCP := *r
-				onTCP.Rig = &rig.Rig{TB: b, Client: &rig.Party{Transport: second.Transport}, Server: r.Server}
+				onTCP := b.MessagesFrom(b.NewProcess(conn.Config{Mode: conn.TCPOnly}))
 				other, own := onTCP.Pair()
 
 				sink := r.Kept(r.Server, 0, n)
 				require.NoError(b, r.Transfer(client, server, r.Kept(r.Client, 1, n), sink))
 				require.Equal(b, 1, b.Server.Sim.Live().Windows)
-				require.NoError(b, serve(scene{&onTCP, own, other, sink.Slice(n/2, n)}))
+				require.NoError(b, serve(scene{onTCP, own, other, sink.Slice(n/2, n)}))
 				assert.Zero(b, b.Server.Sim.Live().Windows)
 			})
 		})

@@ -33,7 +33,7 @@ func repeatedly(r *rig.Rig, logLines int) (client, server net.Conn) {
 
 func TestF1MoveToRTRFails(t *testing.T) {
 	for _, failsOnServer := range []bool{false, true} {
-		r := rig.Simulate(t, simdev.QedrRoCE(), conn.Config{})
+		r := rig.Simulate(t, simdev.QedrRoCE(), conn.Config{}).Expecting(rig.TCP)
 		broken := r.Client
 		if failsOnServer {
 			broken = r.Server
@@ -68,7 +68,7 @@ func TestF3CompletionQueueCannotBeCreated(t *testing.T) {
 		rig.RequireRDMA(t, a, b)
 	})
 	t.Run("at all", func(t *testing.T) {
-		r := rig.Simulate(t, simdev.QedrRoCE(), conn.Config{})
+		r := rig.Simulate(t, simdev.QedrRoCE(), conn.Config{}).Expecting(rig.TCP)
 		r.Client.Sim.Fail("NewCQ", nil, -1)
 		a, _ := repeatedly(r, 1)
 		assert.ErrorContains(t, rig.FallbackOf(t, a), "create a completion queue of 8 entries")
@@ -99,7 +99,7 @@ func TestF5LockedMemoryIsScarce(t *testing.T) {
 		rig.RequireRDMA(t, a, b)
 	})
 	t.Run("none", func(t *testing.T) {
-		r := rig.Simulate(t, simdev.MLX5(), conn.Config{})
+		r := rig.Simulate(t, simdev.MLX5(), conn.Config{}).Expecting(rig.TCP)
 		r.Client.Sim.SetLockLimit(0)
 		a, _ := repeatedly(r, 1)
 		var memory *rdma.MemoryError

@@ -62,7 +62,7 @@ func TestFallbackSaysWhy(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := rig.SimulateHosts(t, c.clientHas, c.serverHas, c.clientCfg, c.serverCfg)
+			r := rig.SimulateHosts(t, c.clientHas, c.serverHas, c.clientCfg, c.serverCfg).Expecting(rig.TCP)
 			if c.stage != nil {
 				c.stage(r)
 			}

@@ -56,7 +56,7 @@ func TestMessagesThatMeetAStreamAreToldSo(t *testing.T) {
 	eachPairOfModes(t, func(r *rig.MessageRig, _ conn.Mode) {
 		_, err := r.Client.DialMessages(r.Ctx, "tcp", r.Address())
 		require.ErrorIs(r, err, conn.ErrMismatch)
-		a, b := r.Connect()
+		a, b := r.Rig.Pair()
 		require.NoError(r, rig.Exchange(a, b, 10, 10), "Accept returned the next client")
 	})
 }
@@ -160,7 +160,7 @@ func TestFailoverAndReturnRunInsideTLS(t *testing.T) {
 	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		r := b.Messages()
 		clientTLS, serverTLS := selfSigned(b)
-		own, accepted := r.NewSockets()
+		own, accepted := b.SocketsFrom(b.Client)
 		client, server, err := r.PairOver(tls.Client(own, clientTLS), tls.Server(accepted, serverTLS))
 		require.NoError(b, err)
 		for _, onRDMA := range []bool{false, true} {

@@ -47,6 +47,7 @@ func TestTwoHostsWithDifferentMTUs(t *testing.T) {
 			c, err = l.Accept()
 		}
 		require.NoError(t, err)
+		rig.RequireRDMA(t, c)
 		assert.Equal(t, 1024, rig.InfoOf(t, c).MTU)
 		require.NoError(t, rig.All(
 			func() error { return testbed.Send(c, host, MiB, MiB) },

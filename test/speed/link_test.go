@@ -81,6 +81,7 @@ func linkMessages(inBuffers bool) func(*rig.Bubble, int) (send, receive func() e
 			func() (err error) { client, err = b.Client.MessageClient(ctx, near); return err },
 			func() (err error) { server, err = b.Server.MessageServer(ctx, far); return err },
 		))
+		require.True(b, client.Info().RDMA && server.Info().RDMA)
 		if !inBuffers {
 			out, in := make([]byte, size), make([]byte, size)
 			return func() error { return client.Send(ctx, out) },

@@ -98,6 +98,7 @@ func dialEcho(b *testing.B, device string, size, n int) (*rig.Party, []net.Conn)
 		conns[i], err = p.DialContext(context.Background(), "tcp", address)
 		return err
 	}))
+	rig.RequireRDMA(b, conns...)
 	return p, conns
 }
 
