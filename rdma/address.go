@@ -26,7 +26,8 @@ func (h *Host) bindID(addr netip.AddrPort, sel Selector) (*cmID, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = id.raw.Bind(addr); err == nil {
+	err = id.raw.Bind(addr)
+	if err == nil {
 		if device, port := id.raw.Device(); device != "" && sel.matches(device, int(port)) {
 			return id, nil
 		}

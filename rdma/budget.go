@@ -16,16 +16,17 @@ import (
 const (
 	defaultBudget = 256 << 20
 
-	// maxReserve is the most that is kept from loans for the sake of new
-	// connections: enough for 8,192 of them.
+	// maxReserve is the most of the budget that is closed to loans, so that new
+	// connections can get their floors. It is enough for 8,192 of them.
 	maxReserve = 32 << 20
 
-	// maxRings bounds a measurement that another library may have disturbed.
-	maxRings = 256 << 10
+	// maxRingBytes caps the measured cost of a queue pair's rings, since another
+	// library may pin memory during the measurement.
+	maxRingBytes = 256 << 10
 
-	limitsFreshFor = time.Second
-	pressedFor     = time.Second
-	shrunkFor      = 30 * time.Second
+	limitsFreshFor = time.Second      // The process's limits are read again after this.
+	pressedFor     = time.Second      // Host.Pressed stays true this long after a refusal.
+	shrunkFor      = 30 * time.Second // A refusal by the kernel is remembered this long.
 )
 
 var pageSize = os.Getpagesize()
@@ -33,10 +34,10 @@ var pageSize = os.Getpagesize()
 // A budget counts pinned bytes. Loans, which a connection can do without, get
 // only a part of it, so that busy connections cannot keep new ones out.
 //
-// Its lock comes after a Host's and before a pool's.
+// Its lock is taken after a Host's and before a pool's.
 type budget struct {
 	load      func() (verbs.Driver, error)
-	maxPinned int64 // 0 for the default
+	maxPinned int64 // Zero means the default.
 
 	refusedAt atomic.Pointer[time.Time]
 	idleSlabs atomic.Int64
@@ -49,11 +50,12 @@ type budget struct {
 	limit       int64
 	memory      verbs.Memory
 	checked     time.Time
-	shrunk      int64 // the limit since the kernel refused
+	shrunk      int64 // After the kernel has refused, this caps limit until shrunkUntil.
 	shrunkUntil time.Time
 }
 
-// refresh follows the process's limits, and what other libraries have pinned.
+// refresh recomputes limit from the process's limits, and from what other libraries
+// have pinned.
 func (b *budget) refresh() {
 	now := time.Now()
 	if now.Sub(b.checked) < limitsFreshFor {
@@ -71,6 +73,7 @@ func (b *budget) refresh() {
 	b.limit -= b.limit % int64(pageSize)
 }
 
+// wanted returns the budget as it would be with no locked-memory limit.
 func (b *budget) wanted() int64 {
 	if b.maxPinned > 0 {
 		return b.maxPinned
@@ -95,7 +98,8 @@ func (b *budget) room(loan bool) int64 {
 	return b.limit - b.used
 }
 
-// makeRoom is room, after unpinning what is idle if it would be less than need.
+// makeRoom returns how much more may be pinned. If that is less than need, it first
+// unpins what is idle.
 func (b *budget) makeRoom(need int64, loan bool) int64 {
 	if b.room(loan) < need {
 		b.dropSlabs(func(s *slab) bool { return s.pool.retire(s, true) })
@@ -123,7 +127,9 @@ func (b *budget) charge(n int64) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	// Even without rings, a connection needs a page.
-	if need := n + FloorSize; b.makeRoom(n, false) < n || b.limit < need {
+	need := n + FloorSize
+	room := b.makeRoom(n, false)
+	if room < n || b.limit < need {
 		return b.refuse(need, nil)
 	}
 	b.add(n, false)
@@ -145,11 +151,11 @@ func (b *budget) measure(do func() (undo func())) int64 {
 	undo := do()
 	during := driver.Memory().Pinned
 	undo()
-	return max(min(during-before, during-driver.Memory().Pinned, maxRings), 0)
+	return max(min(during-before, during-driver.Memory().Pinned, maxRingBytes), 0)
 }
 
-// kernelRefused shrinks the budget to what is pinned, if err looks like a limit
-// that the budget did not know of.
+// kernelRefused returns the error for a failed registration. If err looks like a
+// limit that the budget did not know of, it also shrinks the budget to what is pinned.
 func (b *budget) kernelRefused(device string, need int64, err error) error {
 	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
 		return opError("register "+size.Format(need), device, err)
@@ -161,8 +167,9 @@ func (b *budget) kernelRefused(device string, need int64, err error) error {
 	return b.refuse(need, err)
 }
 
+// refuse returns a MemoryError, with advice about whichever limit is the tightest.
 func (b *budget) refuse(need int64, cause error) error {
-	b.press()
+	b.noteRefusal()
 	err := &MemoryError{Need: need, Pinned: b.used, Budget: b.limit, LockLimit: b.memory.LockLimit, Err: cause}
 	if err.LockLimit == verbs.Unlimited {
 		err.LockLimit = -1
@@ -170,15 +177,15 @@ func (b *budget) refuse(need int64, cause error) error {
 	refused := cause != nil || time.Now().Before(b.shrunkUntil)
 	switch {
 	case err.LockLimit >= 0 && (refused || b.lockShare() < b.wanted()):
-		err.bound = lockAdvice(err.LockLimit)
+		err.advice = lockAdvice(err.LockLimit)
 	case refused:
-		err.bound = "the device or the kernel has run out; see the kernel's log"
+		err.advice = "the device or the kernel has run out; see the kernel's log"
 	case b.maxPinned > 0:
-		err.bound = "MaxPinned sets the budget; raise it"
+		err.advice = "MaxPinned sets the budget; raise it"
 	case b.wanted() < defaultBudget:
-		err.bound = "the budget is an eighth of the cgroup's memory; raise that, or set MaxPinned"
+		err.advice = "the budget is an eighth of the cgroup's memory; raise that, or set MaxPinned"
 	default:
-		err.bound = "that is the default budget; set MaxPinned for more"
+		err.advice = "that is the default budget; set MaxPinned for more"
 	}
 	return err
 }
@@ -187,7 +194,8 @@ func lockAdvice(limit int64) string {
 	return fmt.Sprintf("the locked-memory limit is %s; %s", size.Format(limit), lockHint)
 }
 
-// lockAdvice is empty if there is no limit. It takes no lock.
+// lockAdvice says how to raise the locked-memory limit, or returns "" if there is
+// none. It does not take b.mu.
 func (b *budget) lockAdvice() string {
 	driver, _ := b.load()
 	if limit := driver.Memory().LockLimit; limit != verbs.Unlimited {
@@ -196,7 +204,7 @@ func (b *budget) lockAdvice() string {
 	return ""
 }
 
-func (b *budget) press() {
+func (b *budget) noteRefusal() {
 	now := time.Now()
 	b.refusedAt.Store(&now)
 }

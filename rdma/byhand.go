@@ -11,38 +11,38 @@ import (
 )
 
 const (
-	fullMember = 0x8000 // the top bit of a partition key
-	maxPKeys   = 8      // of one port, to keep an offer short
+	fullMember = 0x8000 // This bit of a partition key marks a full member.
+	maxPKeys   = 8      // A site lists no more keys than this, to keep an offer short.
 )
 
 // A Site is how a port is reached without rdma_cm, as on InfiniBand without IPoIB.
 type Site struct {
-	LID      uint16
-	GID      netip.Addr
-	Ethernet bool
-	MTU      int
-	PKeys    []uint16
+	LID      uint16     // LID is the port's local identifier on InfiniBand.
+	GID      netip.Addr // GID is the port's global identifier.
+	Ethernet bool       // Ethernet is set for RoCE, and clear for InfiniBand.
+	MTU      int        // MTU is the port's active MTU, in bytes.
+	PKeys    []uint16   // PKeys are the keys of the port's partitions, eight at most.
 }
 
 // A LocalSite is a site of this host.
 type LocalSite struct {
-	Site
+	Site // Site is the part that a peer is told.
+
 	device   string
 	port     uint8
 	gidIndex uint8
-	pkeyAt   []uint16 // the table index of each of PKeys
+	pkeyAt   []uint16 // It holds the table index of each of PKeys.
 }
 
-// An Identity is what a peer needs to connect to a queue pair by hand. Its site
-// has only the partition key that is in use.
+// An Identity is what a peer needs to connect to a queue pair without rdma_cm.
 type Identity struct {
-	Site  Site
-	QP    uint32
-	PSN   uint32
-	Reads uint8
+	Site  Site   // Site is the queue pair's port, with only the partition key that is in use.
+	QP    uint32 // QP is the queue pair's number.
+	PSN   uint32 // PSN is the sequence number of the first packet that it sends.
+	Reads uint8  // Reads is the most RDMA READs that it serves at once.
 }
 
-type handState struct {
+type byHandState struct {
 	gidIndex uint8
 	psn      uint32
 }
@@ -92,7 +92,8 @@ func (d *device) site(num uint8) (LocalSite, bool) {
 func gidRank(entry verbs.GIDEntry) (rank int) {
 	addr := netip.AddrFrom16(entry.GID)
 	for _, good := range []bool{entry.Type == verbs.GIDRoCEv2, !addr.IsLinkLocalUnicast(), addr.Is4In6()} {
-		if rank *= 2; good {
+		rank *= 2
+		if good {
 			rank++
 		}
 	}
@@ -102,12 +103,13 @@ func gidRank(entry verbs.GIDEntry) (rank int) {
 // Reaches reports whether s and peer look to be on one fabric and in one partition.
 func (s LocalSite) Reaches(peer Site) bool { return s.sharedPKey(peer) >= 0 }
 
-// sharedPKey returns an index into s.PKeys, or -1.
+// sharedPKey returns the index in s.PKeys of a partition in which s can reach peer,
+// or -1.
 func (s LocalSite) sharedPKey(peer Site) int {
 	mine, theirs := s.GID.As16(), peer.GID.As16()
 	sameFabric := s.GID.Is4In6() == peer.GID.Is4In6()
 	if !s.Ethernet {
-		sameFabric = [8]byte(mine[:]) == [8]byte(theirs[:]) // the subnet prefix
+		sameFabric = [8]byte(mine[:]) == [8]byte(theirs[:]) // These bytes are the subnet prefix.
 	}
 	if s.Ethernet != peer.Ethernet || !sameFabric {
 		return -1
@@ -131,7 +133,7 @@ func (h *Host) QueuePairAt(site LocalSite, peer Site, opts Options) (*QueuePair,
 	if err != nil {
 		return nil, Identity{}, err
 	}
-	q.class, q.byHand = opts.TrafficClass, &handState{gidIndex: site.gidIndex, psn: rand.Uint32N(1 << 24)}
+	q.trafficClass, q.byHand = opts.TrafficClass, &byHandState{gidIndex: site.gidIndex, psn: rand.Uint32N(1 << 24)}
 	attr := verbs.QPAttr{State: verbs.StateInit, Port: site.port, PKeyIndex: site.pkeyAt[shared]}
 	if err := q.move(&attr, verbs.MaskState|verbs.MaskPort|verbs.MaskPKeyIndex|verbs.MaskAccess); err != nil {
 		q.Close()

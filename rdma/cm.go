@@ -20,7 +20,7 @@ type manager struct {
 
 	mu   sync.Mutex
 	ids  map[uint64]*cmID
-	busy int // ids that are being made or destroyed
+	busy int // It counts the ids that are being made or destroyed.
 	err  error
 }
 
@@ -30,7 +30,7 @@ type cmID struct {
 	raw    verbs.CMID
 	events chan verbs.CMEvent
 
-	// Guarded by m.mu.
+	// m.mu guards these.
 	device    string
 	onEnd     func(error)
 	onRequest func(*cmID, verbs.ConnParam)
@@ -47,11 +47,12 @@ func (h *Host) manager() (*manager, error) {
 		return nil, libraryError(err)
 	}
 	cm, err := driver.OpenCM()
-	if missing := new(verbs.LoadError); errors.As(err, &missing) {
+	switch {
+	case errors.As(err, new(*verbs.LoadError)):
 		return nil, libraryError(err)
-	} else if errors.Is(err, fs.ErrPermission) {
+	case errors.Is(err, fs.ErrPermission):
 		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: "this user needs to read and write /dev/infiniband/rdma_cm"}
-	} else if err != nil {
+	case err != nil:
 		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: "/dev/infiniband/rdma_cm needs the kernel module rdma_ucm; " + doctorHint}
 	}
 	h.cm = &manager{host: h, cm: cm, ids: map[uint64]*cmID{}}
@@ -136,7 +137,7 @@ func (id *cmID) close() {
 	delete(m.ids, id.raw.Tag())
 	m.busy++
 	m.mu.Unlock()
-	_ = id.raw.Close() // Fails only on a removed device.
+	_ = id.raw.Close() // It fails only on a removed device.
 	m.leave()
 }
 
@@ -147,7 +148,7 @@ func (m *manager) dispatch() {
 		case errors.Is(err, verbs.ErrClosed):
 			return
 		case err != nil:
-			m.breakDown(opError("read an rdma_cm event", "", err))
+			m.failAll(opError("read an rdma_cm event", "", err))
 			return
 		case event.Type == verbs.CMConnectRequest:
 			m.request(event)
@@ -157,8 +158,8 @@ func (m *manager) dispatch() {
 	}
 }
 
-// breakDown ends every id, as none will hear of anything again.
-func (m *manager) breakDown(err error) {
+// failAll ends every id, since the channel will deliver no more events.
+func (m *manager) failAll(err error) {
 	if m.enter() != nil {
 		return
 	}
@@ -230,18 +231,18 @@ func (id *cmID) queue(event verbs.CMEvent) {
 
 func (id *cmID) end(err error) {
 	id.m.mu.Lock()
-	first, tell := id.ended == nil, id.onEnd
+	first, notify := id.ended == nil, id.onEnd
 	if first {
 		id.ended = err
 	}
 	id.m.mu.Unlock()
-	if first && tell != nil {
-		tell(err)
+	if first && notify != nil {
+		notify(err)
 	}
 }
 
-// attach names the id's device, and whom to tell when the id is of no more use.
-// It fails if that has already happened.
+// attach records the id's device, and the function to call when the id ends. It
+// fails if the id has already ended.
 func (id *cmID) attach(device string, onEnd func(error)) error {
 	id.m.mu.Lock()
 	defer id.m.mu.Unlock()
@@ -249,13 +250,14 @@ func (id *cmID) attach(device string, onEnd func(error)) error {
 	return id.ended
 }
 
-// await waits for the event that ends a step that began with the given error.
-func (id *cmID) await(ctx context.Context, op string, began error, want ...verbs.CMEventType) (verbs.CMEvent, error) {
+// await waits for the event that ends a step, which must be one of want. If the call
+// that started the step failed, startErr is its error, and await returns at once.
+func (id *cmID) await(ctx context.Context, op string, startErr error, want ...verbs.CMEventType) (verbs.CMEvent, error) {
 	id.m.mu.Lock()
 	device := id.device
 	id.m.mu.Unlock()
-	if began != nil {
-		return verbs.CMEvent{}, opError(op, device, began)
+	if startErr != nil {
+		return verbs.CMEvent{}, opError(op, device, startErr)
 	}
 	select {
 	case event := <-id.events:
@@ -264,12 +266,12 @@ func (id *cmID) await(ctx context.Context, op string, began error, want ...verbs
 		}
 		return event, nil
 	case <-ctx.Done():
-		return verbs.CMEvent{}, gaveUp(ctx, op, device)
+		return verbs.CMEvent{}, contextError(ctx, op, device)
 	}
 }
 
-// gaveUp explains a step that ctx ended.
-func gaveUp(ctx context.Context, op, device string) error {
+// contextError returns the error for a step that was cut short by the end of ctx.
+func contextError(ctx context.Context, op, device string) error {
 	if err := context.Cause(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}

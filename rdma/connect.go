@@ -13,16 +13,16 @@ import (
 )
 
 const (
-	// ackTimeout is 4.096 µs × 2^15. With retryCount, a dead path fails a send
-	// in about a second. Seven retries would mean for ever on soft-RoCE.
+	// ackTimeout stands for 4.096 µs × 2^15. With retryCount, a dead path fails a
+	// send in about a second. Seven retries would mean for ever on soft-RoCE.
 	ackTimeout = 15
 	retryCount = 6
 
 	// resolveTimeout is for the kernel; a context usually ends the wait sooner.
 	resolveTimeout = 2 * time.Second
 
-	// requestGrace tells an rdma_connect that is stuck from one that had only
-	// just begun.
+	// requestGrace is how long rdma_connect may run on after its context has ended,
+	// before it counts as stuck.
 	requestGrace = 20 * time.Millisecond
 
 	// maxReads is the most RDMA READs in flight each way.
@@ -35,8 +35,8 @@ const (
 
 // Options apply to the queue pairs of a dial or a listener.
 type Options struct {
-	Selector     Selector
-	TrafficClass uint8 // 0 takes the path's
+	Selector     Selector // Selector limits the ports that may be used.
+	TrafficClass uint8    // TrafficClass marks the packets. Zero keeps the path's own.
 }
 
 // Resolve finds the local device that leads to dst, and returns a queue pair on
@@ -112,8 +112,9 @@ func (h *Host) queuePairFor(id *cmID, opts Options) (*QueuePair, error) {
 		id.close()
 		return nil, err
 	}
-	q.id, q.class = id, opts.TrafficClass
-	if err = id.attach(device, q.fail); err == nil {
+	q.id, q.trafficClass = id, opts.TrafficClass
+	err = id.attach(device, q.fail)
+	if err == nil {
 		err = q.advance(verbs.StateInit)
 	}
 	if err != nil {
@@ -142,9 +143,9 @@ func (q *QueuePair) Connect(ctx context.Context, data []byte, peerMTU int) error
 	return opError("establish", q.dev.name, q.id.raw.Establish())
 }
 
-// request calls rdma_connect. In it soft-iWARP makes a whole TCP connection,
-// which on a path that drops packets takes minutes and cannot be interrupted, so
-// the call may have to be left behind.
+// request calls rdma_connect. Soft-iWARP makes a whole TCP connection inside that
+// call, which takes minutes on a path that drops packets and cannot be interrupted.
+// So the call runs on its own goroutine, which request may abandon.
 func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 	var err error
 	done := make(chan struct{})
@@ -163,7 +164,7 @@ func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 		select {
 		case <-done:
 		case <-time.After(requestGrace):
-			return gaveUp(ctx, "connect", q.dev.name)
+			return contextError(ctx, "connect", q.dev.name)
 		}
 	}
 	switch {
@@ -175,8 +176,8 @@ func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 	return opError("connect", q.dev.name, err)
 }
 
-// stuck returns nil unless rdma_connect is still running, and then a channel that
-// is closed when it ends. Until then any other call on the id would block too.
+// stuck returns a channel that is closed when rdma_connect returns, or nil if it is
+// not running. While it runs, any other call on the id would block too.
 func (q *QueuePair) stuck() <-chan struct{} {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -195,7 +196,7 @@ func (q *QueuePair) Accept(ctx context.Context, peerMTU int) error {
 	if err := q.advance(verbs.StateRTR, verbs.StateRTS); err != nil {
 		return err
 	}
-	param := q.connParam(q.asked.ReadsIn, q.asked.ReadsOut)
+	param := q.connParam(q.peerParam.ReadsIn, q.peerParam.ReadsOut)
 	_, err := q.id.await(ctx, "accept", q.id.raw.Accept(param), verbs.CMEstablished)
 	return err
 }
@@ -242,7 +243,7 @@ func (q *QueuePair) advance(states ...verbs.QPState) error {
 func (q *QueuePair) move(attr *verbs.QPAttr, mask verbs.QPMask) error {
 	attr.Access |= remoteAccess // Keys decide what a peer can reach.
 	attr.Timeout, attr.RetryCount = ackTimeout, retryCount
-	attr.RNRRetry = 0 // Credits rule out a missing receive, so one is a bug to be seen.
+	attr.RNRRetry = 0 // Credits rule out a missing receive, so retrying would only hide a bug.
 	attr.MaxReadsIn = clampReads(attr.MaxReadsIn, q.dev.attr.MaxReadsIn)
 	attr.MaxReadsOut = clampReads(attr.MaxReadsOut, q.dev.attr.MaxReadsOut)
 	if mask&verbs.MaskMTU != 0 {
@@ -250,8 +251,8 @@ func (q *QueuePair) move(attr *verbs.QPAttr, mask verbs.QPMask) error {
 		attr.MTU = q.port.MTU
 	}
 	if mask&verbs.MaskPath != 0 {
-		if q.class != 0 {
-			attr.Path.TrafficClass = q.class
+		if q.trafficClass != 0 {
+			attr.Path.TrafficClass = q.trafficClass
 		}
 		q.dev.describe(&q.port, q.portAttr, int(attr.Path.SGIDIndex))
 	}

@@ -221,7 +221,7 @@ func TestAFaultAtEveryCall(t *testing.T) {
 					}
 					require.NoError(r, r.ctx.Err(), "the attempt hung")
 
-					time.Sleep(refitAfter + 1)
+					time.Sleep(reprobeAfter + 1)
 					for len(requests) > 0 {
 						(<-requests).Reject()
 					}

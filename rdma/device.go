@@ -18,7 +18,7 @@ type device struct {
 	name  string
 	raw   verbs.Device
 	attr  verbs.DeviceAttr
-	fit   *fit
+	probe *queueProbe
 	pools [classCount]pool
 	proof proofBuffer
 
@@ -26,7 +26,7 @@ type device struct {
 	gone atomic.Bool
 
 	mu       sync.Mutex
-	watchers map[uint64]func(error) // told of failures, by tag
+	watchers map[uint64]func(error) // Each is called when the queues with its tag fail.
 }
 
 // openDevice returns a device with one reference. The caller holds h.mu.
@@ -40,10 +40,10 @@ func openDevice(h *Host, driver verbs.Driver, name string) (*device, error) {
 		_ = raw.Close()
 		return nil, err
 	}
-	if h.fits[name] == nil {
-		h.fits[name] = new(fit)
+	if h.probes[name] == nil {
+		h.probes[name] = new(queueProbe)
 	}
-	d := &device{host: h, name: name, raw: raw, attr: attr, fit: h.fits[name], watchers: map[uint64]func(error){}}
+	d := &device{host: h, name: name, raw: raw, attr: attr, probe: h.probes[name], watchers: map[uint64]func(error){}}
 	for class := range d.pools {
 		d.pools[class].dev, d.pools[class].class = d, Class(class)
 	}
@@ -57,12 +57,13 @@ func (d *device) retain() { d.refs.Add(1) }
 
 func (d *device) release() {
 	if d.refs.Add(-1) == 0 {
-		d.unused()
+		d.noteUnused()
 	}
 }
 
-// unused is called when the device, or one of its slabs, has no more users.
-func (d *device) unused() {
+// noteUnused arranges a clean-up, when the device or some of its pinned memory has
+// no more users.
+func (d *device) noteUnused() {
 	if d.gone.Load() {
 		// Removing a device blocks until every process has closed it.
 		go d.host.tidy(false)
@@ -72,7 +73,7 @@ func (d *device) unused() {
 }
 
 func (d *device) close() {
-	_ = d.raw.Close() // Fails only on a removed device, and lets go all the same.
+	_ = d.raw.Close() // It fails only on a removed device, and frees the context even then.
 }
 
 // watch arranges for fail to be called, on another goroutine, if the device goes
@@ -110,15 +111,15 @@ func (d *device) remove() {
 
 	d.host.mu.Lock()
 	clear(d.host.usable)
-	if d.host.fits[d.name] == d.fit {
-		delete(d.host.fits, d.name) // The name may come back on another device.
+	if d.host.probes[d.name] == d.probe {
+		delete(d.host.probes, d.name) // The name may come back on another device.
 	}
 	d.host.mu.Unlock()
 
 	for _, fail := range watchers {
 		fail(d.removedError())
 	}
-	d.unused()
+	d.noteUnused()
 }
 
 var fatalEvents = map[verbs.EventType]string{

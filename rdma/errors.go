@@ -9,17 +9,37 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// Causes that [errors.Is] finds in this package's errors.
+// These are the causes that [errors.Is] finds in this package's errors.
 var (
-	ErrNoLibrary     = errors.New("the RDMA libraries are not available")
-	ErrNoDevice      = errors.New("no RDMA device")
-	ErrNoRC          = errors.New("the device has no reliable connections (RC)")
-	ErrPortDown      = errors.New("the RDMA port is not active")
-	ErrNoAddress     = errors.New("no IP address is on an RDMA device")
-	ErrNoRoute       = errors.New("no RDMA route to the peer")
-	ErrUnreachable   = errors.New("the peer did not answer over RDMA")
-	ErrRejected      = errors.New("the peer's host refused the RDMA connection")
-	ErrDisconnected  = errors.New("the peer ended the RDMA connection")
+	// ErrNoLibrary means that libibverbs or librdmacm could not be loaded, or that
+	// the program was built without cgo or for a system other than Linux.
+	ErrNoLibrary = errors.New("the RDMA libraries are not available")
+
+	// ErrNoDevice means that the host has no RDMA device, or none that was selected.
+	ErrNoDevice = errors.New("no RDMA device")
+
+	// ErrNoRC means that the device cannot make RC queue pairs, as on AWS EFA.
+	ErrNoRC = errors.New("the device has no reliable connections (RC)")
+
+	// ErrPortDown means that the port's link is down, or has no subnet manager.
+	ErrPortDown = errors.New("the RDMA port is not active")
+
+	// ErrNoAddress means that a listener found no IP address to bind on its ports.
+	ErrNoAddress = errors.New("no IP address is on an RDMA device")
+
+	// ErrNoRoute means that none of the selected ports leads to the peer's address.
+	ErrNoRoute = errors.New("no RDMA route to the peer")
+
+	// ErrUnreachable means that there is a route, but no answer came over it.
+	ErrUnreachable = errors.New("the peer did not answer over RDMA")
+
+	// ErrRejected means that the peer's host answered a request with a refusal.
+	ErrRejected = errors.New("the peer's host refused the RDMA connection")
+
+	// ErrDisconnected means that the peer disconnected its queue pair.
+	ErrDisconnected = errors.New("the peer ended the RDMA connection")
+
+	// ErrDeviceRemoved means that the device was removed, or raised a fatal event.
 	ErrDeviceRemoved = errors.New("the RDMA device was removed or failed")
 )
 
@@ -31,12 +51,13 @@ const (
 
 // An OpError is a step that a device or the connection manager could not take.
 type OpError struct {
-	Op     string // with its numbers, such as "move queue pair to RTR"
-	Device string // empty if none was involved yet
-	Err    error  // an errno, or one of this package's causes
-	Hint   string // what to try next
+	Op     string // Op is the step, such as "move the queue pair to RTR".
+	Device string // Device is the device's name, or empty if none was involved yet.
+	Err    error  // Err is the cause: an errno, or one of this package's errors.
+	Hint   string // Hint says what to try next.
 }
 
+// Error gives the step, the device, the cause and the hint.
 func (e *OpError) Error() string {
 	text := "rdma: " + e.Op
 	if e.Device != "" {
@@ -45,6 +66,7 @@ func (e *OpError) Error() string {
 	return fmt.Sprintf("%s: %v (%s)", text, e.Err, e.Hint)
 }
 
+// Unwrap returns the cause.
 func (e *OpError) Unwrap() error { return e.Err }
 
 // opError returns nil for a nil err.
@@ -65,15 +87,16 @@ func libraryError(err error) error {
 
 // A MemoryError says that memory could not be pinned. Sizes are in bytes.
 type MemoryError struct {
-	Need      int64
-	Pinned    int64
-	Budget    int64
-	LockLimit int64 // the locked-memory limit, or -1 if there is none
-	Err       error // the kernel's refusal; nil if the budget refused first
+	Need      int64 // Need is how much more was asked for.
+	Pinned    int64 // Pinned is how much was pinned already.
+	Budget    int64 // Budget is the most that may be pinned.
+	LockLimit int64 // LockLimit is the locked-memory limit, or -1 if there is none.
+	Err       error // Err is the kernel's refusal, or nil if the budget refused first.
 
-	bound string // what set the budget, and how to raise it
+	advice string // It says what set the budget, and how to raise it.
 }
 
+// Error gives the sizes, and says which limit to raise.
 func (e *MemoryError) Error() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "rdma: cannot pin %s more, with %s pinned of a budget of %s",
@@ -81,20 +104,21 @@ func (e *MemoryError) Error() string {
 	if e.Err != nil {
 		fmt.Fprintf(&text, ": %v", e.Err)
 	}
-	fmt.Fprintf(&text, " (%s)", e.bound)
+	fmt.Fprintf(&text, " (%s)", e.advice)
 	return text.String()
 }
 
+// Unwrap returns the kernel's refusal, if any.
 func (e *MemoryError) Unwrap() error { return e.Err }
 
-// A CompletionError is a work request that failed, and took its queue pair
-// with it.
+// A CompletionError says that a work request failed, which ends its queue pair.
 type CompletionError struct {
-	Device string
-	Status int // an ibv_wc_status
-	Vendor int // the device's own code
+	Device string // Device is the device's name.
+	Status int    // Status is the completion's ibv_wc_status.
+	Vendor int    // Vendor is the device's own code for the failure.
 }
 
+// Error gives both codes, and what the status usually means.
 func (e *CompletionError) Error() string {
 	meaning, known := meanings[verbs.Status(e.Status)]
 	if !known {

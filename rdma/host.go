@@ -14,12 +14,12 @@ import (
 )
 
 const (
-	// tidyEvery paces the return of what is unused. Pinning and opening are too
-	// slow to repeat for each of a run of short connections.
+	// tidyEvery is how often unused memory is unpinned and unused devices are closed.
+	// Pinning and opening are too slow to repeat for every short connection.
 	tidyEvery = time.Second
 
-	// usableFor is how long a working device is taken on trust. If it has gone
-	// since, a dial finds out a step later.
+	// usableFor is how long Usable remembers that a device works. If the device has
+	// gone since, a dial finds out a step later.
 	usableFor = 30 * time.Second
 )
 
@@ -34,7 +34,7 @@ type Host struct {
 
 	mu      sync.Mutex
 	devices []*device
-	fits    map[string]*fit // outlives an open device, so each is probed once
+	probes  map[string]*queueProbe // It outlives an open device, so each is probed once.
 	usable  map[Selector]time.Time
 	cm      *manager
 }
@@ -44,15 +44,18 @@ func System() *Host { return system() }
 
 var system = sync.OnceValue(func() *Host { return newHost(sync.OnceValues(verbs.System), 0) })
 
+// driver keeps the name of an internal package out of NewHost's documentation.
+type driver = verbs.Driver
+
 // NewHost returns a Host on a simulated device.
 //
 // Deprecated: It is exported only for verbline's own tests. Use [System].
-func NewHost(driver verbs.Driver) *Host {
-	return newHost(func() (verbs.Driver, error) { return driver, nil }, 0)
+func NewHost(d driver) *Host {
+	return newHost(func() (verbs.Driver, error) { return d, nil }, 0)
 }
 
 func newHost(load func() (verbs.Driver, error), maxPinned int64) *Host {
-	h := &Host{load: load, fits: map[string]*fit{}, usable: map[Selector]time.Time{}}
+	h := &Host{load: load, probes: map[string]*queueProbe{}, usable: map[Selector]time.Time{}}
 	h.budget.load, h.budget.maxPinned = load, maxPinned
 	return h
 }
@@ -170,7 +173,8 @@ func (h *Host) acquire(name string) (*device, error) {
 	dev, err := openDevice(h, driver, name)
 	if errors.Is(err, fs.ErrPermission) {
 		return nil, &OpError{Op: "open", Device: name, Err: err, Hint: "this user needs to read and write /dev/infiniband/*; " + doctorHint}
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, opError("open", name, err)
 	}
 	h.devices = append(h.devices, dev)
@@ -202,6 +206,8 @@ func (h *Host) scheduleTidy() {
 	}
 }
 
+// tidy unpins idle memory and closes unused devices. Unless all is set, it spares
+// memory that has been used since the last call.
 func (h *Host) tidy(all bool) {
 	if h.budget.trim(all) {
 		h.scheduleTidy()

@@ -19,21 +19,21 @@ const (
 	// rescanAfter bounds how long a new address or device goes unnoticed.
 	rescanAfter = time.Second
 
-	// bindTries allows for iWARP, where a port that rdma_cm picks as free may be
-	// taken by a TCP socket.
+	// bindTries is how often to try one address. On iWARP a port that rdma_cm picks
+	// as free may be taken by a TCP socket.
 	bindTries = 8
 )
 
 // An Endpoint is an address on which a [Listener] takes requests.
 type Endpoint struct {
-	Addr  netip.AddrPort
-	MTU   int
-	IWARP bool
+	Addr  netip.AddrPort // Addr is the IP address and RDMA port to pass to Host.Resolve.
+	MTU   int            // MTU is the active MTU of the device's port, in bytes.
+	IWARP bool           // IWARP is set if the device speaks iWARP, as the dialler's then must.
 }
 
 // A Listener takes rdma_cm requests on every address of the ports that it was
-// given. It binds each by itself, since a wildcard would hide a device that
-// failed to listen, and would not hear of one being removed.
+// given. It binds each address separately, since a wildcard would hide a device
+// that failed to listen, and would not be told when one is removed.
 type Listener struct {
 	host   *Host
 	opts   Options
@@ -42,7 +42,7 @@ type Listener struct {
 
 	mu      sync.Mutex
 	bound   []*binding
-	err     error // why nothing is bound
+	err     error // If nothing is bound, it says why.
 	scanned time.Time
 	closed  bool
 }
@@ -82,7 +82,7 @@ func (l *Listener) Endpoints() ([]Endpoint, error) {
 	return endpoints, nil
 }
 
-// rescan returns the error to give if it leaves nothing bound.
+// rescan brings the bindings up to date. Its error matters only if nothing is bound.
 func (l *Listener) rescan() error {
 	unusable := l.host.Usable(l.opts.Selector)
 	var addrs []netip.Addr
@@ -112,7 +112,7 @@ func (l *Listener) rescan() error {
 		}
 	}
 	if cause == nil && len(l.bound) == 0 {
-		_, cause = l.host.Ports(l.opts.Selector) // Usable may have answered from memory.
+		_, cause = l.host.Ports(l.opts.Selector) // Usable's answer may have been an old one.
 	}
 	if cause != nil {
 		return cause
@@ -135,7 +135,8 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 		}
 	}()
 
-	if b.dev, err = l.host.acquire(name); err != nil {
+	b.dev, err = l.host.acquire(name)
+	if err != nil {
 		return err
 	}
 	ports, err := b.dev.usablePorts(Selector{Port: int(portNum)})
@@ -145,7 +146,8 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 	b.Endpoint = Endpoint{Addr: netip.AddrPortFrom(addr, id.raw.LocalAddr().Port()), MTU: ports[0].MTU, IWARP: b.dev.attr.IWARP}
 
 	ended := func(error) { go l.unbind(b) }
-	if b.tag, err = b.dev.watch(ended); err != nil {
+	b.tag, err = b.dev.watch(ended)
+	if err != nil {
 		return err
 	}
 	if err := id.attach(name, ended); err != nil {
@@ -224,7 +226,7 @@ func (r *Request) Reject() { r.id.reject() }
 func (r *Request) QueuePair() (*QueuePair, error) {
 	q, err := r.listener.host.queuePairFor(r.id, r.listener.opts)
 	if err == nil {
-		q.asked = r.param
+		q.peerParam = r.param
 	}
 	return q, err
 }

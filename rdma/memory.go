@@ -16,12 +16,12 @@ type Memory struct {
 	host     *Host
 	bytes    []byte
 	readOnly bool
-	mapped   bool // by Map
-	movable  bool // it is Go's
+	mapped   bool // Map made the mapping, so Close unmaps it.
+	goMemory bool // It belongs to Go's runtime, and must not be pinned.
 
-	// Guarded by the budget's lock.
+	// The budget's lock guards these.
 	pins    []*Pin
-	refused time.Time // by a device, which cannot pin every kind of mapping
+	refused time.Time // A device last refused it then; not every kind of mapping can be pinned.
 }
 
 // Map returns n bytes of new, zeroed pages.
@@ -34,9 +34,14 @@ func (h *Host) Map(n int) (*Memory, error) {
 }
 
 // Adopt returns a Memory over the caller's own bytes, which must stay mapped until
-// it is closed. If they belong to Go's runtime they are never registered.
+// it is closed.
+//
+// Bytes that belong to Go's runtime are not registered: [QueuePair.Pin] and
+// [QueuePair.Grant] return [ErrNoLoan]. Only cgo's pointer check can recognise them,
+// so under GODEBUG=cgocheck=0 they are registered like any others. That is unsafe:
+// with that setting, pass only memory that you have mapped.
 func (h *Host) Adopt(bytes []byte, readOnly bool) *Memory {
-	return &Memory{host: h, bytes: bytes, readOnly: readOnly, movable: verbs.IsGoMemory(bytes)}
+	return &Memory{host: h, bytes: bytes, readOnly: readOnly, goMemory: verbs.IsGoMemory(bytes)}
 }
 
 // Bytes returns the memory.
@@ -56,18 +61,18 @@ func (m *Memory) Close() {
 	}
 }
 
-func (m *Memory) pinnableBy(q *QueuePair) bool { return !m.movable && m.host == q.dev.host }
+func (m *Memory) pinnableBy(q *QueuePair) bool { return !m.goMemory && m.host == q.dev.host }
 
 // A Pin is a Memory's registration with one device. No peer can reach it.
 type Pin struct {
 	region
 	memory *Memory
 	users  int
-	stale  bool // idle since the last trim
+	stale  bool // It has been idle since the last trim.
 }
 
-// Pin registers m with q's device, unless it is already. Where that cannot be
-// done the error is [ErrNoLoan].
+// Pin registers m with q's device, or shares the registration that it has. If m
+// cannot be registered, the error matches [ErrNoLoan].
 func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
 	if !m.pinnableBy(q) {
 		return nil, ErrNoLoan
@@ -112,11 +117,11 @@ func (p *Pin) Release() {
 	idle := p.users == 0
 	b.mu.Unlock()
 	if idle {
-		p.dev.unused()
+		p.dev.noteUnused()
 	}
 }
 
-// dropPins unpins the idle pins that retired accepts. The caller holds b.mu.
+// dropPins unpins each idle pin for which retired is true. The caller holds b.mu.
 func (b *budget) dropPins(retired func(*Pin) bool) {
 	b.pins = slices.DeleteFunc(b.pins, func(p *Pin) bool {
 		if p.users > 0 || !retired(p) {

@@ -18,5 +18,5 @@ func mapMemory(n int) ([]byte, error) {
 }
 
 func unmapMemory(mem []byte) {
-	_ = unix.Munmap(mem) // Fails only for a slice that Mmap did not return.
+	_ = unix.Munmap(mem) // It fails only for a slice that Mmap did not return.
 }

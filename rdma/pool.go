@@ -14,10 +14,10 @@ type Class uint8
 // The classes of buffer. Slots and chunks are loans: they are refused while the
 // rest of the budget is still free for floors.
 const (
-	Floor Class = iota // what a connection cannot do without
-	Slot               // one eager frame
-	Chunk              // the source of a rendezvous
-	proof              // shared by the queue pairs that are proving their path
+	Floor Class = iota // A Floor is the pinned memory that a connection always has.
+	Slot               // A Slot holds one eager frame.
+	Chunk              // A Chunk is the source of a rendezvous WRITE.
+	proof              // The queue pairs that are proving their path share one.
 	classCount
 )
 
@@ -30,20 +30,21 @@ const (
 
 var classSizes = [classCount]int{Floor: FloorSize, Slot: SlotSize, Chunk: ChunkSize, proof: proofSize}
 
-// maxSlab keeps registrations few, as some devices have few keys, yet small
-// enough to fall idle as a whole.
+// maxSlab is large enough to keep registrations few, as some devices have few keys,
+// and small enough that a whole slab can fall idle.
 const maxSlab = 1 << 20
 
-// ErrNoLoan means that there is no memory to lend just now.
+// ErrNoLoan means that memory beyond a connection's floor cannot be pinned just now.
+// The caller should carry on without it, by copying.
 var ErrNoLoan = errors.New("rdma: no pinned memory to lend")
 
 // A Buffer is registered memory from a pool. No peer can reach it.
 type Buffer struct {
-	mem  []byte
-	addr uint64
-	lkey uint32
-	out  bool
-	slab *slab
+	mem      []byte
+	addr     uint64
+	lkey     uint32
+	borrowed bool
+	slab     *slab
 }
 
 // Bytes returns the buffer's memory, which holds whatever was last put there.
@@ -62,12 +63,13 @@ func (b *Buffer) Release() {
 	s := b.slab
 	p := s.pool
 	p.mu.Lock()
-	if !b.out {
+	if !b.borrowed {
 		p.mu.Unlock()
 		return
 	}
-	b.out = false
-	if s.free = append(s.free, b); len(s.free) == 1 {
+	b.borrowed = false
+	s.free = append(s.free, b)
+	if len(s.free) == 1 {
 		p.open.add(s)
 	}
 	idle := s.idle()
@@ -76,7 +78,7 @@ func (b *Buffer) Release() {
 	}
 	p.mu.Unlock()
 	if idle {
-		p.dev.unused()
+		p.dev.noteUnused()
 	}
 }
 
@@ -84,18 +86,19 @@ func (b *Buffer) Release() {
 type slab struct {
 	region
 	pool  *pool
-	free  []*Buffer // its capacity is the number of buffers
-	stale bool      // idle since the last trim
+	free  []*Buffer // Its capacity is the number of buffers in the slab.
+	stale bool      // It has been idle since the last trim.
 
 	prev, next *slab
 }
 
-// A slabList is linked through its slabs: there can be one for each connection,
-// and leaving it must take neither a search nor an allocation.
+// A slabList is linked through its slabs. There can be a slab for each connection,
+// so adding and removing one must need neither a search nor an allocation.
 type slabList struct{ first, last *slab }
 
 func (l *slabList) add(s *slab) {
-	if s.prev, s.next = l.last, nil; l.last == nil {
+	s.prev, s.next = l.last, nil
+	if l.last == nil {
 		l.first = s
 	} else {
 		l.last.next = s
@@ -125,7 +128,7 @@ type pool struct {
 	class Class
 
 	mu    sync.Mutex
-	open  slabList // those with a free buffer
+	open  slabList // These slabs have a free buffer.
 	bytes int
 }
 
@@ -148,14 +151,16 @@ func (p *pool) take() *Buffer {
 		p.dev.host.budget.idleSlabs.Add(-1)
 	}
 	b := s.free[len(s.free)-1]
-	if s.free = s.free[:len(s.free)-1]; len(s.free) == 0 {
+	s.free = s.free[:len(s.free)-1]
+	if len(s.free) == 0 {
 		p.open.remove(s)
 	}
-	b.out, s.stale = true, false
+	b.borrowed, s.stale = true, false
 	return b
 }
 
-// grow adds a slab, up to doubling the pool as far as the budget allows, and takes a buffer.
+// grow adds a slab and takes a buffer from it. The slab at most doubles the pool, and
+// is smaller if the budget is short.
 func (p *pool) grow() (*Buffer, error) {
 	budget := &p.dev.host.budget
 	budget.mu.Lock()
@@ -168,7 +173,7 @@ func (p *pool) grow() (*Buffer, error) {
 	budget.refresh()
 	most := min(p.bytes, maxSlab, int(budget.limit/32))
 	if p.class == Floor {
-		most = each // It lasts as long as its connection, and would keep a whole slab pinned.
+		most = each // A floor lasts as long as its connection, and would keep a whole slab pinned.
 	}
 	r, err := budget.pin(p.dev, each, most, verbs.LocalWrite, loan)
 	if err != nil {
@@ -179,7 +184,7 @@ func (p *pool) grow() (*Buffer, error) {
 	s := &slab{region: r, pool: p, free: make([]*Buffer, 0, len(buffers))}
 	for i := range buffers {
 		mem := r.mem[i*each : (i+1)*each : (i+1)*each]
-		buffers[i] = Buffer{mem: mem, addr: addressOf(mem), lkey: r.raw.LKey(), out: i == 0, slab: s}
+		buffers[i] = Buffer{mem: mem, addr: addressOf(mem), lkey: r.raw.LKey(), borrowed: i == 0, slab: s}
 		if i > 0 {
 			s.free = append(s.free, &buffers[i])
 		}
@@ -213,10 +218,10 @@ func (p *pool) retire(s *slab, now bool) bool {
 	return true
 }
 
-// dropSlabs unpins the slabs that retired accepts. The caller holds b.mu.
+// dropSlabs unpins each slab for which retired is true. The caller holds b.mu.
 func (b *budget) dropSlabs(retired func(*slab) bool) {
 	if b.idleSlabs.Load() == 0 {
-		return // Every refused loan comes here.
+		return // Every refused loan comes here, so this case must be cheap.
 	}
 	b.slabs = slices.DeleteFunc(b.slabs, func(s *slab) bool {
 		if !retired(s) {
@@ -227,8 +232,8 @@ func (b *budget) dropSlabs(retired func(*slab) bool) {
 	})
 }
 
-// trim unpins what has stayed idle, or all that is idle. It reports
-// whether to call it again.
+// trim unpins what has been idle since the last call or, if all is set, whatever is
+// idle now. It reports whether idle memory is left for a later call.
 func (b *budget) trim(all bool) (again bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -11,18 +11,18 @@ import (
 
 // A Port is one port of a device.
 type Port struct {
-	Device   string
-	Num      int
-	Protocol string // "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand"
-	IWARP    bool
-	GID      netip.Addr // for a queue pair, the one it sends from
-	MTU      int        // for a queue pair, its path's
+	Device   string     // Device is the device's name, such as "mlx5_0".
+	Num      int        // Num is the port's number, from 1.
+	Protocol string     // Protocol is "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand".
+	IWARP    bool       // IWARP is set if Protocol is "iWARP".
+	GID      netip.Addr // GID is the port's first GID, or the one that a queue pair sends from.
+	MTU      int        // MTU is the port's active MTU in bytes, or that of a queue pair's path.
 }
 
 // A Selector narrows the choice of ports. The zero value matches them all.
 type Selector struct {
-	Device string
-	Port   int
+	Device string // Device is a device's name, in any letter case. Empty matches every device.
+	Port   int    // Port is a port's number, from 1. Zero matches every port.
 }
 
 // ParseSelector reads "rxe0", "qedr1:1", or "" for any port.
@@ -54,7 +54,8 @@ func (d *device) usablePorts(sel Selector) ([]Port, error) {
 			continue
 		}
 		port, _, err := d.activePort(uint8(num))
-		if causes = append(causes, err); err == nil {
+		causes = append(causes, err)
+		if err == nil {
 			ports = append(ports, port)
 		}
 	}
@@ -86,8 +87,8 @@ func (d *device) activePort(num uint8) (Port, verbs.PortAttr, error) {
 	return port, attr, nil
 }
 
-// describe fills in what depends on the GID in use. It only informs, so a GID
-// that cannot be read is left out.
+// describe fills in the fields that depend on the GID in use. They are only for
+// display, so a GID that cannot be read is left out.
 func (d *device) describe(port *Port, attr verbs.PortAttr, gidIndex int) {
 	entry, err := d.raw.GID(uint8(port.Num), gidIndex)
 	if err == nil {

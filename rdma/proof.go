@@ -18,13 +18,15 @@ type proofBuffer struct {
 	users  int
 }
 
-// ExpectProof posts the receive for the peer's proof. It must be the first.
+// ExpectProof posts the receive that [QueuePair.Prove] needs. It must be the queue
+// pair's first receive.
 func (q *QueuePair) ExpectProof() error {
 	p := &q.dev.proof
 	p.mu.Lock()
 	if p.users == 0 {
 		var err error
-		if p.buffer, err = q.dev.pools[proof].borrow(); err != nil {
+		p.buffer, err = q.dev.pools[proof].borrow()
+		if err != nil {
 			p.mu.Unlock()
 			return err
 		}
@@ -42,15 +44,16 @@ func (q *QueuePair) releaseProof() {
 	p := &q.dev.proof
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.users--; p.users == 0 {
+	p.users--
+	if p.users == 0 {
 		p.buffer.Release()
 	}
 	q.proof = nil
 }
 
-// Prove sends a message of several packets each way over a connected queue pair.
-// Reaching RTS shows nothing about the path. iWARP needs the side that dialled
-// to go first.
+// Prove sends a message of several packets each way over a connected queue pair,
+// because reaching RTS shows nothing about the path. Set first on the side that
+// dialled: iWARP needs that side to send first.
 func (q *QueuePair) Prove(ctx context.Context, first bool) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -77,11 +80,12 @@ func (q *QueuePair) Prove(ctx context.Context, first bool) error {
 				return err
 			}
 		}
-		switch n, err := q.Wait(done); {
+		n, err := q.Wait(done)
+		switch {
 		case err != nil:
 			return err
 		case n == 0:
-			return gaveUp(ctx, "prove the path", q.dev.name)
+			return contextError(ctx, "prove the path", q.dev.name)
 		case done[0].Status != 0:
 			return q.Explain(done[0])
 		case done[0].ID != sendID && done[0].Len != proofSize:

@@ -7,27 +7,6 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// Work requests and their completions. Their layout is shared with C.
-type (
-	// A Send is a request on the send queue.
-	Send = verbs.Send
-	// A Recv is a request on the receive queue.
-	Recv = verbs.Recv
-	// A Completion reports on one request.
-	Completion = verbs.Completion
-	// Caps are the depths of a queue pair, and how much it sends inline.
-	Caps = verbs.QPCaps
-)
-
-// Operations and flags of a [Send].
-const (
-	OpSend    = verbs.OpSend
-	OpWrite   = verbs.OpWrite
-	OpRead    = verbs.OpRead
-	Signalled = verbs.Signalled
-	Inline    = verbs.Inline
-)
-
 // A QueuePair is one end of a reliable connection, with a completion queue of
 // its own. It starts out able to take receives, and can send once connected.
 //
@@ -35,22 +14,22 @@ const (
 // may overlap no other call.
 type QueuePair struct {
 	queues
-	dev      *device
-	id       *cmID // nil when connected by hand
-	port     Port
-	portAttr verbs.PortAttr
-	rings    int64
-	tag      uint64
-	proof    *Buffer // held from ExpectProof until the proof is over
-	class    uint8
-	asked    verbs.ConnParam // by the request that it accepts
-	byHand   *handState
+	dev          *device
+	id           *cmID // It is nil when the queue pair is connected by hand.
+	port         Port
+	portAttr     verbs.PortAttr
+	ringBytes    int64   // The budget was charged this much for the device's rings.
+	tag          uint64  // The device's events about this queue pair carry it.
+	proof        *Buffer // It is held from ExpectProof until the proof is over.
+	trafficClass uint8
+	peerParam    verbs.ConnParam // It comes from the request that Accept answers.
+	byHand       *byHandState
 
 	mu        sync.Mutex
 	failure   error
 	onFailure func(error)
 
-	requesting chan struct{} // closed when rdma_connect has returned
+	requesting chan struct{} // It is closed when rdma_connect has returned.
 }
 
 // newQueuePair makes a queue pair, in RESET, on an active port.
@@ -66,21 +45,25 @@ func (h *Host) newQueuePair(deviceName string, portNum uint8) (_ *QueuePair, err
 		}
 	}()
 
-	if q.port, q.portAttr, err = dev.activePort(portNum); err != nil {
+	q.port, q.portAttr, err = dev.activePort(portNum)
+	if err != nil {
 		return nil, err
 	}
-	ask, rings, unfit := dev.learn()
-	// A spent budget is the better explanation, if both fail.
-	if err = h.budget.charge(rings); err != nil {
+	sizes, ringBytes, probeErr := dev.probeQueues()
+	// If both fail, a spent budget is the better explanation.
+	if err := h.budget.charge(ringBytes); err != nil {
 		return nil, err
 	}
-	if q.rings = rings; unfit != nil {
-		return nil, unfit
+	q.ringBytes = ringBytes
+	if probeErr != nil {
+		return nil, probeErr
 	}
-	if q.tag, err = dev.watch(q.fail); err != nil {
+	q.tag, err = dev.watch(q.fail)
+	if err != nil {
 		return nil, err
 	}
-	if q.queues, _, err = dev.makeQueues(ask, q.tag); err != nil {
+	q.queues, _, err = dev.makeQueues(sizes, q.tag)
+	if err != nil {
 		return nil, err
 	}
 	return q, nil
@@ -105,8 +88,7 @@ func (q *QueuePair) Borrow(class Class) (*Buffer, error) {
 }
 
 // Post posts recvs and then sends, in one call into C. A send marked Inline is
-// copied from inline, at offset Addr. After an error the queue pair is of no
-// more use.
+// copied from inline, at offset Addr. After an error the queue pair must be closed.
 func (q *QueuePair) Post(recvs []Recv, sends []Send, inline []byte) error {
 	if err := q.qp.Post(recvs, sends, inline); err != nil {
 		return opError("post", q.dev.name, err)
@@ -146,27 +128,28 @@ func (q *QueuePair) Explain(c Completion) error {
 	return &CompletionError{Device: q.dev.name, Status: int(c.Status), Vendor: int(c.Vendor)}
 }
 
-// OnFailure sets the function that hears of a failure that no completion may
-// report: a fatal event, a disconnection or a removed device. It is called at
+// OnFailure sets the function to call for a failure that might produce no
+// completion: a fatal event, a disconnection or a removed device. It is called at
 // most once, on another goroutine, even if the failure came earlier, and must
 // not block for long.
 func (q *QueuePair) OnFailure(f func(error)) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.onFailure = f; q.failure != nil && f != nil {
+	q.onFailure = f
+	if q.failure != nil && f != nil {
 		go f(q.failure)
 	}
 }
 
 func (q *QueuePair) fail(err error) {
 	q.mu.Lock()
-	first, tell := q.failure == nil, q.onFailure
+	first, notify := q.failure == nil, q.onFailure
 	if first {
 		q.failure = err
 	}
 	q.mu.Unlock()
-	if first && tell != nil {
-		tell(err)
+	if first && notify != nil {
+		notify(err)
 	}
 }
 
@@ -206,7 +189,7 @@ func (q *QueuePair) destroy() {
 		q.id.close()
 	}
 	q.releaseProof()
-	q.dev.host.budget.refund(q.rings)
+	q.dev.host.budget.refund(q.ringBytes)
 	q.dev.release()
 }
 

@@ -10,21 +10,21 @@ import (
 
 // A region is mapped, registered memory that is counted in the budget.
 type region struct {
-	dev  *device
-	mem  []byte
-	raw  verbs.Region
-	loan bool
-	kept bool // the mapping is a Memory's, and outlives the region
+	dev     *device
+	mem     []byte
+	raw     verbs.Region
+	loan    bool
+	inPlace bool // The mapping belongs to a Memory, and outlives the region.
 }
 
-// pin maps and registers between least and most bytes: as many as the budget and
-// the kernel allow, by halves. The caller holds b.mu and a reference to dev.
+// pin maps and registers between least and most bytes: the largest power of two that
+// the budget and the kernel allow. The caller holds b.mu and a reference to dev.
 func (b *budget) pin(dev *device, least, most int, access verbs.Access, loan bool) (region, error) {
 	least = 1 << bits.Len(uint(max(least, pageSize)-1)) // The kernel counts whole pages.
 	room := b.makeRoom(int64(least), loan)
 	if room < int64(least) {
 		if loan {
-			b.press()
+			b.noteRefusal()
 			return region{}, ErrNoLoan
 		}
 		return region{}, b.refuse(int64(least), nil)
@@ -37,8 +37,10 @@ func (b *budget) pin(dev *device, least, most int, access verbs.Access, loan boo
 	for ; ; n /= 2 {
 		r := region{dev: dev, loan: loan}
 		var err error
-		if r.mem, err = mapMemory(n); err == nil {
-			if r.raw, err = dev.raw.Register(r.mem, access); err == nil {
+		r.mem, err = mapMemory(n)
+		if err == nil {
+			r.raw, err = dev.raw.Register(r.mem, access)
+			if err == nil {
 				dev.retain()
 				b.add(int64(n), loan)
 				return r, nil
@@ -46,7 +48,8 @@ func (b *budget) pin(dev *device, least, most int, access verbs.Access, loan boo
 			unmapMemory(r.mem)
 		}
 		if n == least {
-			if err = b.kernelRefused(dev.name, int64(n), err); loan {
+			err = b.kernelRefused(dev.name, int64(n), err)
+			if loan {
 				err = fmt.Errorf("%w: %w", ErrNoLoan, err)
 			}
 			return region{}, err
@@ -58,11 +61,13 @@ func (b *budget) pin(dev *device, least, most int, access verbs.Access, loan boo
 // b.mu and a reference to dev.
 func (b *budget) pinInPlace(dev *device, mem []byte, access verbs.Access) (region, error) {
 	need := pagesOf(mem)
-	if b.refresh(); need > b.loanLimit() {
-		return region{}, ErrNoLoan // No other borrower need suffer for it.
+	b.refresh()
+	if need > b.loanLimit() {
+		return region{}, ErrNoLoan // It could never fit, so other loans are not recalled for it.
 	}
-	if b.makeRoom(need, true) < need {
-		b.press()
+	room := b.makeRoom(need, true)
+	if room < need {
+		b.noteRefusal()
 		return region{}, ErrNoLoan
 	}
 	raw, err := dev.raw.Register(mem, access)
@@ -71,7 +76,7 @@ func (b *budget) pinInPlace(dev *device, mem []byte, access verbs.Access) (regio
 	}
 	dev.retain()
 	b.add(need, true)
-	return region{dev: dev, mem: mem, raw: raw, loan: true, kept: true}, nil
+	return region{dev: dev, mem: mem, raw: raw, loan: true, inPlace: true}, nil
 }
 
 // pagesOf returns the size of the pages that mem touches, which is what the
@@ -87,7 +92,7 @@ func (b *budget) unpin(r region) {
 	// still puts them out of the process's reach.
 	_ = r.raw.Close()
 	b.add(-pagesOf(r.mem), r.loan)
-	if !r.kept {
+	if !r.inPlace {
 		unmapMemory(r.mem)
 	}
 	r.dev.release()

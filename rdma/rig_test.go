@@ -190,7 +190,7 @@ func (r *rig) tryConnect(to Endpoint, requests <-chan *Request) (client, server 
 				return err
 			}
 		case <-ctx.Done():
-			return gaveUp(ctx, "await a request", "")
+			return contextError(ctx, "await a request", "")
 		}
 		if err := server.ExpectProof(); err != nil {
 			return err

@@ -6,7 +6,7 @@ import "github.com/verbline/verbline/internal/verbs"
 // of its own, of just those bytes, so its key opens nothing else.
 type Target struct {
 	region
-	window verbs.Window
+	mw     verbs.Window
 	key    uint32
 	rights verbs.Access
 }
@@ -23,8 +23,8 @@ func (q *QueuePair) Expose(least, most int) (*Target, error) {
 	})
 }
 
-// Grant is [QueuePair.Expose] for part, which lies in m, with the given rights.
-// The target must be closed before m is.
+// Grant gives the peer a key to part, which lies in m, with the given rights. In
+// other ways it is like [QueuePair.Expose]. The target must be closed before m is.
 func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, error) {
 	var rights verbs.Access
 	if read {
@@ -36,15 +36,16 @@ func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, er
 	if !m.pinnableBy(q) {
 		return nil, ErrNoLoan
 	}
-	// The kernel wants to write to any pages that a window may be bound over.
+	// The kernel needs write access to any pages that a memory window may be bound over.
 	return q.newTarget(rights, q.dev.attr.Type2Windows && !m.readOnly, func(b *budget, access verbs.Access) (region, error) {
 		return b.pinInPlace(q.dev, part, access)
 	})
 }
 
-// Landing returns memory for q's own READs and WRITEs, sized as by
-// [QueuePair.Expose]. It is no pool buffer because iWARP needs remote-write rights
-// on the destination of a READ.
+// Landing returns memory for a bounce ring: the local side of q's own READs and
+// WRITEs, when the caller's bytes are not pinned. It is sized as by
+// [QueuePair.Expose]. A pool's buffer would not do, because iWARP needs remote-write
+// rights on the destination of a READ.
 func (q *QueuePair) Landing(least, most int) (*Target, error) {
 	var rights verbs.Access
 	if q.dev.attr.IWARP {
@@ -55,17 +56,18 @@ func (q *QueuePair) Landing(least, most int) (*Target, error) {
 	})
 }
 
+// pinShare pins a loan that, beyond least, takes at most a third of what is left.
 func (b *budget) pinShare(dev *device, least, most int, access verbs.Access) (region, error) {
 	share := b.makeRoom(3*int64(most), true) / 3
 	return b.pin(dev, least, int(min(int64(most), share)), access, true)
 }
 
-func (q *QueuePair) newTarget(rights verbs.Access, windowed bool, pin func(*budget, verbs.Access) (region, error)) (*Target, error) {
+func (q *QueuePair) newTarget(rights verbs.Access, useMW bool, pin func(*budget, verbs.Access) (region, error)) (*Target, error) {
 	t, access := &Target{rights: rights}, rights
-	if windowed {
+	if useMW {
 		access = verbs.WindowBind
 	}
-	if windowed || rights&verbs.RemoteWrite != 0 {
+	if useMW || rights&verbs.RemoteWrite != 0 {
 		access |= verbs.LocalWrite
 	}
 
@@ -79,9 +81,10 @@ func (q *QueuePair) newTarget(rights verbs.Access, windowed bool, pin func(*budg
 	}
 
 	t.key = t.raw.RKey()
-	if windowed {
-		if t.window, err = q.dev.raw.NewWindow(); err != nil {
-			t.window = nil
+	if useMW {
+		t.mw, err = q.dev.raw.NewWindow()
+		if err != nil {
+			t.mw = nil
 			t.Close()
 			return nil, opError("allocate a memory window", q.dev.name, err)
 		}
@@ -90,12 +93,12 @@ func (q *QueuePair) newTarget(rights verbs.Access, windowed bool, pin func(*budg
 }
 
 // NeedsBind reports whether t is reached through a memory window.
-func (t *Target) NeedsBind() bool { return t.window != nil }
+func (t *Target) NeedsBind() bool { return t.mw != nil }
 
-// Bind posts the unsignalled request that opens t's window. It takes a place in
-// the send queue, and the key holds for the peer once a later send reaches it.
+// Bind posts the unsignalled request that binds t's memory window. It takes a place
+// in the send queue, and the peer can use the key once a later send has reached it.
 func (q *QueuePair) Bind(id uint64, t *Target) (err error) {
-	t.key, err = q.qp.Bind(id, t.window, t.raw, t.rights)
+	t.key, err = q.qp.Bind(id, t.mw, t.raw, t.rights)
 	return opError("bind a memory window", q.dev.name, err)
 }
 
@@ -113,8 +116,8 @@ func (t *Target) LKey() uint32 { return t.raw.LKey() }
 
 // Close revokes the key, and unmaps memory that was mapped for it. Call it once.
 func (t *Target) Close() {
-	if t.window != nil {
-		_ = t.window.Close() // Fails only on a removed device.
+	if t.mw != nil {
+		_ = t.mw.Close() // It fails only on a removed device.
 	}
 	b := &t.dev.host.budget
 	b.mu.Lock()

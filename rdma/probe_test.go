@@ -68,7 +68,7 @@ func TestADeviceThatRefusesEverythingIsNotPestered(t *testing.T) {
 		assert.Equal(r, before, r.clientSim.Count("NewQP"))
 
 		r.clientSim.Fail("NewQP", nil, 0)
-		time.Sleep(refitAfter + 1)
+		time.Sleep(reprobeAfter + 1)
 		assert.Equal(r, sendDepth, r.mustLone().Caps().SendDepth)
 	})
 }

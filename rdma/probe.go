@@ -25,16 +25,16 @@ const (
 // inlineSizes are tried in turn, since no query gives the limit.
 var inlineSizes = []int{128, 96, 80, 48, 32, 0}
 
-// refitAfter spaces out the probes of a device that refused everything.
-const refitAfter = 5 * time.Second
+// reprobeAfter spaces out the probes of a device that refused every size.
+const reprobeAfter = 5 * time.Second
 
-// A fit is what has been learned about the queues that a device will make.
-type fit struct {
-	mu    sync.Mutex
-	ask   verbs.QPCaps // zero until learned
-	rings int64        // locked memory that one queue pair's rings cost
-	err   error
-	tried time.Time
+// A queueProbe holds what a trial queue pair showed about a device.
+type queueProbe struct {
+	mu        sync.Mutex
+	sizes     verbs.QPCaps // The device accepts a request for these. They are zero until a probe succeeds.
+	ringBytes int64        // One queue pair's rings cost this much locked memory.
+	err       error
+	tried     time.Time
 }
 
 // queues is a queue pair with its own completion queue.
@@ -53,36 +53,37 @@ func (q queues) closeQueues() {
 // checkRC fails for a device that can never carry a connection. Other trouble is
 // left for the dial that meets it, which can tell the peer.
 func (d *device) checkRC() error {
-	if _, _, err := d.learn(); errors.Is(err, ErrNoRC) {
+	if _, _, err := d.probeQueues(); errors.Is(err, ErrNoRC) {
 		return err
 	}
 	return nil
 }
 
-// learn finds the sizes to ask for, and what the rings cost, by making a queue
-// pair and destroying it.
-func (d *device) learn() (ask verbs.QPCaps, rings int64, err error) {
-	f := d.fit
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	settled := f.ask.SendDepth > 0 || errors.Is(f.err, ErrNoRC)
-	if !settled && (f.err == nil || time.Since(f.tried) > refitAfter) {
+// probeQueues finds the sizes to ask for, and what the rings cost, by making a queue
+// pair and destroying it. It remembers the answer.
+func (d *device) probeQueues() (sizes verbs.QPCaps, ringBytes int64, err error) {
+	probe := d.probe
+	probe.mu.Lock()
+	defer probe.mu.Unlock()
+	settled := probe.sizes.SendDepth > 0 || errors.Is(probe.err, ErrNoRC)
+	if !settled && (probe.err == nil || time.Since(probe.tried) > reprobeAfter) {
 		most := min(d.attr.MaxQPWR, d.attr.MaxCQE/2)
 		want := verbs.QPCaps{SendDepth: min(sendDepth, most), RecvDepth: min(recvDepth, most), Inline: inlineSizes[0]}
-		f.tried = time.Now()
-		f.rings = d.host.budget.measure(func() (undo func()) {
+		probe.tried = time.Now()
+		probe.ringBytes = d.host.budget.measure(func() (undo func()) {
 			var q queues
-			if q, f.ask, f.err = d.makeQueues(want, 0); f.err != nil {
+			q, probe.sizes, probe.err = d.makeQueues(want, 0)
+			if probe.err != nil {
 				return func() {}
 			}
 			return q.closeQueues
 		})
 	}
-	return f.ask, f.rings, f.err
+	return probe.sizes, probe.ringBytes, probe.err
 }
 
 // makeQueues asks for want, then for less inline data, then for shorter queues.
-// It also returns the request that the device took.
+// It also returns the request that the device accepted.
 func (d *device) makeQueues(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, error) {
 	for {
 		want.SendDepth, want.RecvDepth = max(want.SendDepth, minDepth), max(want.RecvDepth, minDepth)
@@ -95,8 +96,9 @@ func (d *device) makeQueues(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps
 }
 
 func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, error) {
-	// After an error every request completes, signalled or not. Devices round a ring
-	// up to a power of two and keep one entry back, so the rest of that is free.
+	// After an error every request completes, signalled or not, so each needs an entry.
+	// Devices round a ring up to a power of two and keep one entry back, so asking
+	// for one less than that power costs nothing more.
 	entries := want.SendDepth + want.RecvDepth
 	entries = max(entries, min(1<<bits.Len(uint(entries-1))-1, d.attr.MaxCQE))
 	cq, err := d.raw.NewCQ(entries, tag)
@@ -109,9 +111,11 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 			continue
 		}
 		var qp verbs.QP
-		if qp, err = d.raw.NewQP(cq, ask, tag); errors.Is(err, syscall.EOPNOTSUPP) {
+		qp, err = d.raw.NewQP(cq, ask, tag)
+		if errors.Is(err, syscall.EOPNOTSUPP) {
 			break
-		} else if err != nil {
+		}
+		if err != nil {
 			continue
 		}
 		got := qp.Caps()
@@ -137,7 +141,8 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 // could not pin with all sorts of errnos.
 func (d *device) queueError(op string, err error) error {
 	hint := "see the kernel's log, and " + doctorHint
-	switch lock := d.host.budget.lockAdvice(); {
+	lock := d.host.budget.lockAdvice()
+	switch {
 	case errors.Is(err, syscall.EMFILE):
 		hint = "a connection on RDMA takes one descriptor more than on TCP; raise ulimit -n"
 	case lock != "":
