@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-// Limits on slots, which both sides must share.
+// Both sides must agree on these limits. A slot is the memory of one posted receive.
 const (
 	// MaxSlots is the most receives that a side may have announced at once.
 	MaxSlots = 64
@@ -16,33 +16,34 @@ const (
 
 // A Stamp is what every frame says about its sender's receive slots.
 type Stamp struct {
-	Credits uint8 // ordinary credits ever given, modulo 256
-	Grants  bool  // flips each time the grant credit is returned
-	Size    uint8 // each slot newly announced holds at least this many SlotUnits
+	Credits uint8 // Credits counts the ordinary credits ever given, modulo 256.
+	Grants  bool  // Grants flips each time the grant credit is returned.
+	Size    uint8 // Size is the least size of each newly announced slot, in SlotUnits.
 }
 
-// Credits is the credit state of one queue pair, in both directions.
+// Credits is the credit state of one queue pair, in both directions. A credit is
+// permission to post one SEND, backed by a receive that the peer has posted.
 //
 // Each direction has ordinary credits and one grant credit. A grant is a frame
 // that exists only to return credits; every other frame spends an ordinary one.
 // Because a grant has a slot of its own and is never answered, two sides that
 // have both run out can always restart each other, and then fall silent.
 type Credits struct {
-	// Outbound: the peer's slots.
-	heard      Stamp
-	ordinary   uint8
-	grantSpent bool
-	sizes      [MaxSlots]uint8 // a ring, in the order the peer posted them
-	head       uint8
-	flush      uint8 // frames still owed to a recall
+	// These describe the peer's slots.
+	lastReceived Stamp
+	ordinary     uint8           // We hold this many ordinary credits.
+	grantSpent   bool            // We have sent a grant, and its credit has not come back.
+	sizes        [MaxSlots]uint8 // This ring holds the slots' sizes, in the order they were posted.
+	head         uint8           // The next frame takes the slot at this index of sizes.
+	recalled     uint8           // We must send this many more frames to use up recalled slots.
 
-	// Inbound: our slots.
-	told      Stamp
-	offered   uint8 // ordinary credits given and not yet seen spent
-	grantOwed bool
-	fresh     uint8 // posted and not yet announced
-	freshSize uint8
-	minSize   uint8
+	// These describe our slots.
+	lastSent        Stamp
+	offered         uint8 // We have given this many ordinary credits, and not yet seen them spent.
+	grantOwed       bool  // A grant has arrived, and we have not returned its credit.
+	unannounced     uint8 // This many slots are posted and not yet announced.
+	unannouncedSize uint8 // The smallest of those has this size, in SlotUnits.
+	minSize         uint8 // No slot may be smaller than this, in SlotUnits.
 }
 
 // NewCredits returns the state in which both sides start, each having posted
@@ -55,7 +56,7 @@ func NewCredits(slots, size int) Credits {
 	return c
 }
 
-// Room returns the size of the slot that the next frame will land in, or 0 if
+// Room returns the size of the slot that the next frame will arrive in, or 0 if
 // there is no ordinary credit.
 func (c *Credits) Room() int {
 	if c.ordinary == 0 {
@@ -72,27 +73,27 @@ func (c *Credits) Spend(grant bool) Stamp {
 		c.ordinary--
 	}
 	c.head = (c.head + 1) % MaxSlots
-	if c.flush > 0 {
-		c.flush--
+	if c.recalled > 0 {
+		c.recalled--
 	}
 
-	if c.fresh > 0 {
+	if c.unannounced > 0 {
 		if c.grantOwed {
-			c.grantOwed, c.told.Grants = false, !c.told.Grants
-			c.fresh--
+			c.grantOwed, c.lastSent.Grants = false, !c.lastSent.Grants
+			c.unannounced--
 		}
-		c.told.Credits += c.fresh
-		c.told.Size = c.freshSize
-		c.offered += c.fresh
-		c.fresh = 0
+		c.lastSent.Credits += c.unannounced
+		c.lastSent.Size = c.unannouncedSize
+		c.offered += c.unannounced
+		c.unannounced = 0
 	}
-	return c.told
+	return c.lastSent
 }
 
 // Arrived accounts for one incoming frame. An error means that the peer broke
 // the rules.
 func (c *Credits) Arrived(grant bool, s Stamp) error {
-	added := int(s.Credits - c.heard.Credits)
+	added := int(s.Credits - c.lastReceived.Credits)
 	switch {
 	case !grant && c.offered == 0:
 		return errors.New("a frame without a credit")
@@ -107,7 +108,7 @@ func (c *Credits) Arrived(grant bool, s Stamp) error {
 	}
 
 	held, slots := c.held(), added
-	if s.Grants != c.heard.Grants {
+	if s.Grants != c.lastReceived.Grants {
 		if !c.grantSpent {
 			return errors.New("a grant credit that was never spent")
 		}
@@ -121,7 +122,7 @@ func (c *Credits) Arrived(grant bool, s Stamp) error {
 		c.sizes[(uint(c.head)+uint(held)+i)%MaxSlots] = s.Size
 	}
 	c.ordinary += uint8(added)
-	c.heard = s
+	c.lastReceived = s
 	return nil
 }
 
@@ -138,40 +139,40 @@ func (c *Credits) held() int {
 func (c *Credits) Posted(size int) {
 	// One size stands for all the slots that a frame announces. Understating
 	// is safe, and wastes room only while a loan begins or ends.
-	if units := uint8(size / SlotUnit); c.fresh == 0 || units < c.freshSize {
-		c.freshSize = units
+	if units := uint8(size / SlotUnit); c.unannounced == 0 || units < c.unannouncedSize {
+		c.unannouncedSize = units
 	}
-	c.fresh++
+	c.unannounced++
 }
 
 // posted returns how many receives are posted and not known to be used.
 func (c *Credits) posted() int {
 	if c.grantOwed {
-		return int(c.offered + c.fresh)
+		return int(c.offered + c.unannounced)
 	}
-	return int(c.offered+c.fresh) + 1
+	return int(c.offered+c.unannounced) + 1
 }
 
 // Wants reports whether to post another receive, for a side that aims to keep
-// the given number of them. It must be obeyed when that number is the one the
-// side started with. A grant's slot is replaced whatever the number.
+// slots of them posted. While slots is the number that the side started with, the
+// caller must do as Wants says. A grant's slot is replaced whatever the number.
 func (c *Credits) Wants(slots int) bool {
-	return c.posted() < slots || c.grantOwed && c.fresh == 0
+	return c.posted() < slots || c.grantOwed && c.unannounced == 0
 }
 
 // Recalled records that the peer wants back the slots it has announced. A
 // posted receive cannot be withdrawn, so they are used up, by empty frames if
 // need be.
-func (c *Credits) Recalled() { c.flush = uint8(c.held()) }
+func (c *Credits) Recalled() { c.recalled = uint8(c.held()) }
 
 // Owes reports whether the credits alone may make [Next] ask for a frame.
-func (c *Credits) Owes() bool { return c.flush > 0 || c.grantDue() }
+func (c *Credits) Owes() bool { return c.recalled > 0 || c.grantDue() }
 
-// grantDue waits until the peer has fewer credits than we could give it. Any
-// sooner, and a pingpong would pay for grants that its replies make needless;
-// any later, and a stream would stall for a round trip.
+// grantDue reports whether to send a grant, which is once the peer has fewer credits
+// than we could give it. Any sooner, and a pingpong would pay for grants that its
+// replies make needless; any later, and a stream would stall for a round trip.
 func (c *Credits) grantDue() bool {
-	spare := int(c.fresh)
+	spare := int(c.unannounced)
 	if c.grantOwed {
 		spare--
 	}

@@ -6,13 +6,15 @@
 //
 //   - [Credits] protects posted receives: no send finds no receive. It lasts as
 //     long as one queue pair.
-//   - [Window] protects the receiver's ordinary memory, and tracks what has been
-//     acknowledged. It lasts as long as the stream, whatever link carries it.
+//   - [Window] is the byte window. It protects the receiver's ordinary memory,
+//     and tracks what has been acknowledged. It lasts as long as the stream,
+//     whatever link carries it.
 //
-// A driver reports what happened, then calls [Next] until it answers [Nothing].
+// The caller records what happened, then calls [Next] until it answers [Nothing].
 // Every frame, of whatever kind, carries the results of [Credits.Spend] and
 // [Window.Report], which the other side passes to [Credits.Arrived] and
 // [Window.Reported].
 //
-// Services do not need this package: they import conn.
+// The package is for those who build a transport of their own on package rdma, or
+// who study or model verbline's flow control. A service imports conn instead.
 package eager

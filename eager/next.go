@@ -5,7 +5,7 @@ type Kind uint8
 
 // The answers of [Next].
 const (
-	// Nothing may or need be sent until something else happens.
+	// Nothing means that no frame is due, or none may be sent, until the state changes.
 	Nothing Kind = iota
 
 	// Own is the frame that the caller has ready, of at most [Credits.Room] bytes.
@@ -27,7 +27,7 @@ func Next(c *Credits, w *Window, ready bool) Kind {
 	switch {
 	case c.ordinary > 0 && ready:
 		return Own
-	case c.ordinary > 0 && (c.flush > 0 || w.ReportDue()):
+	case c.ordinary > 0 && (c.recalled > 0 || w.ReportDue()):
 		return Update
 	case c.grantDue():
 		return Grant

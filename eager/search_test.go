@@ -92,9 +92,9 @@ func (s *search) key(w *world) []byte {
 	b := s.buf[:0]
 	for i := range w.sides {
 		own := &w.sides[i]
-		in, out := own.credits.heard, w.sides[1-i].credits.heard
+		in, out := own.credits.lastReceived, w.sides[1-i].credits.lastReceived
 		c := own.credits
-		c.heard, c.told = Stamp{}, since(c.told, out)
+		c.lastReceived, c.lastSent = Stamp{}, since(c.lastSent, out)
 		c.sizes, c.head = [MaxSlots]uint8{}, 0
 		for j := range c.held() {
 			c.sizes[j] = own.credits.sizes[(int(own.credits.head)+j)%MaxSlots]

@@ -4,29 +4,29 @@ import "fmt"
 
 // A Report is what every frame says about the stream.
 type Report struct {
-	Ack     uint64 // bytes received
-	Limit   uint64 // the offset up to which the peer may write
-	AckNow  bool   // the sender asks for an acknowledgement without delay
-	Blocked bool   // the sender has used up its window
+	Ack     uint64 // Ack is the number of bytes that the frame's sender has received.
+	Limit   uint64 // Limit is the offset up to which the frame's receiver may write.
+	AckNow  bool   // AckNow asks for an acknowledgement without delay.
+	Blocked bool   // Blocked says that the frame's sender has used up the byte window.
 }
 
-// A Window counts the bytes of one stream, in both directions.
+// A Window is the byte window of one stream: its flow control, in both directions.
 //
 // Outbound, acked ≤ sent ≤ written, and sent ≤ limit. Inbound, read ≤ received ≤ the
 // limit last reported.
 type Window struct {
 	acked, sent, written, limit uint64
-	askAt                       uint64 // ask for an acknowledgement once sent gets here
-	asked                       uint64 // the last offset asked about
+	askAt                       uint64 // We ask for an acknowledgement once sent reaches this offset.
+	asked                       uint64 // We last asked for one at this offset.
 
 	read, received     uint64
 	size               uint64
-	toldAck, toldLimit uint64
-	ackBy              uint64 // acknowledge at once while toldAck is below this
+	toldAck, toldLimit uint64 // The last report that was sent had these.
+	ackBy              uint64 // A report is due while toldAck is below this.
 }
 
 // NewWindow returns a stream's state at offset 0, given the size of this side's
-// window and of the peer's.
+// byte window and of the peer's.
 func NewWindow(size, peerSize int) Window {
 	return Window{size: uint64(size), toldLimit: uint64(size), limit: uint64(peerSize)}
 }
@@ -65,7 +65,7 @@ func (w *Window) Send(n int) { w.sent += uint64(n) }
 // the rules.
 func (w *Window) Receive(n int) error {
 	if room := w.toldLimit - w.received; uint64(n) > room {
-		return &breach{"%d bytes with room for %d in the window", uint64(n), room}
+		return &boundError{"%d bytes with room for %d in the window", uint64(n), room}
 	}
 	w.received += uint64(n)
 	return nil
@@ -74,7 +74,7 @@ func (w *Window) Receive(n int) error {
 // Read records that the application took n bytes.
 func (w *Window) Read(n int) { w.read += uint64(n) }
 
-// Grow widens this side's window by n bytes.
+// Grow widens this side's byte window by n bytes.
 func (w *Window) Grow(n int) { w.size += uint64(n) }
 
 // AskAck asks the peer to acknowledge all that has been written, as soon as it
@@ -86,8 +86,8 @@ func (w *Window) AskAck() { w.askAt = w.written }
 func (w *Window) AckUpTo(offset uint64) { w.ackBy = max(w.ackBy, offset) }
 
 // ReportDue says whether a report is worth a frame of its own. A quarter of the
-// window keeps such frames rare and leaves the sender three quarters to go on
-// with. Nothing but payload makes an acknowledgement due, so they cannot echo.
+// byte window keeps such frames rare, and leaves the sender three quarters to go on
+// with. Only payload makes an acknowledgement due, so one never prompts another.
 func (w *Window) ReportDue() bool {
 	quarter := max(w.size/4, 1)
 	return w.received-w.toldAck >= quarter || w.read+w.size-w.toldLimit >= quarter ||
@@ -114,7 +114,7 @@ func (w *Window) Report() Report {
 // An error means that the peer broke the rules.
 func (w *Window) Reported(r Report) error {
 	if r.Ack > w.sent {
-		return &breach{"an acknowledgement of %d bytes when %d were sent", r.Ack, w.sent}
+		return &boundError{"an acknowledgement of %d bytes when %d were sent", r.Ack, w.sent}
 	}
 	w.acked = max(w.acked, r.Ack)
 	w.limit = max(w.limit, r.Limit)
@@ -134,11 +134,11 @@ func (w *Window) Rewind(offset uint64) error {
 	return nil
 }
 
-// A breach is a count beyond its bound. Unlike fmt.Errorf, it leaves the checks that
-// every frame passes cheap enough to inline.
-type breach struct {
+// A boundError is a count beyond its bound. Unlike fmt.Errorf, it leaves the checks
+// that every frame passes cheap enough to inline.
+type boundError struct {
 	format       string
 	count, bound uint64
 }
 
-func (b *breach) Error() string { return fmt.Sprintf(b.format, b.count, b.bound) }
+func (b *boundError) Error() string { return fmt.Sprintf(b.format, b.count, b.bound) }

@@ -16,12 +16,13 @@
 // trip. Only the frame that follows a WRITE adds bytes to the stream, so an
 // announcement binds nobody, and a sender that is given no target sends eagerly.
 //
-// Services do not need this package: they import conn.
+// The package is for those who build a transport of their own on package rdma, or
+// who study or model verbline's large transfers. A service imports conn instead.
 package rendezvous
 
 // A Target is a stretch of the receiver's memory that the sender may write.
 type Target struct {
-	Addr uint64
-	Key  uint32
-	Size uint32 // 0 declines
+	Addr uint64 // Addr is the address of its first byte.
+	Key  uint32 // Key is the remote key that opens it.
+	Size uint32 // Size is its length in bytes. An answer of size 0 declines.
 }

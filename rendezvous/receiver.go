@@ -7,10 +7,14 @@ import (
 
 // A Receiver is the end that lends memory. The zero value is ready to use.
 type Receiver struct {
-	size                  uint64 // of the target; 0 when none is lent
+	size uint64 // This is the target's size, or 0 while none is lent.
+
+	// These count the bytes that were written to the target, that have left it, and
+	// that the sender has been told have left it.
 	placed, vacated, told uint64
-	answerDue             bool
-	recalled              bool
+
+	answerDue bool
+	recalled  bool
 }
 
 // Announced takes in an announcement. An error means that the peer broke the
@@ -29,8 +33,8 @@ func (r *Receiver) AnswerDue() bool { return r.answerDue }
 // Answer records that the announcement was answered with t.
 func (r *Receiver) Answer(t Target) { *r = Receiver{size: uint64(t.Size)} }
 
-// Written takes in word of n new bytes, and returns their offset in the target.
-// An error means that the peer broke the rules.
+// Written records that the sender has written n more bytes, and returns their offset
+// in the target. An error means that the peer broke the rules.
 func (r *Receiver) Written(n uint64) (int, error) {
 	if r.size == 0 {
 		return 0, errors.New("a write without a target")

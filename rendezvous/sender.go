@@ -14,10 +14,10 @@ type Step uint8
 
 // The answers of [Sender.Next].
 const (
-	Wait     Step = iota // for an answer, or for room in the target
-	Announce             // send an announcement, and call Announced
-	Write                // call Place, and write there
-	Eager                // send the bytes eagerly
+	Wait     Step = iota // Wait for an answer, or for room in the target.
+	Announce             // Send an announcement, and call Announced.
+	Write                // Call Place, and write there.
+	Eager                // Send the bytes eagerly, and call SentEagerly.
 )
 
 // A Sender is the writing end. The zero value is ready to use.
@@ -26,7 +26,7 @@ type Sender struct {
 	placed, vacated uint64
 	announced       bool
 	returnDue       bool
-	declined        int // bytes to send eagerly before asking again
+	declined        int // This many bytes go eagerly before the next announcement.
 }
 
 // Next says what to do with a large transfer.
@@ -69,7 +69,7 @@ func (s *Sender) Place(n int) Target {
 	return Target{Addr: s.target.Addr + at, Key: s.target.Key, Size: uint32(take)}
 }
 
-// SentEagerly records n bytes that went the other way.
+// SentEagerly records that n bytes were sent eagerly instead.
 func (s *Sender) SentEagerly(n int) { s.declined = max(s.declined-n, 0) }
 
 // Vacated takes in the total that the receiver has moved out of the target. An
@@ -93,5 +93,5 @@ func (s *Sender) Recalled() {
 // no longer in use.
 func (s *Sender) ReturnDue() bool { return s.returnDue }
 
-// Returned records that it was told.
+// Returned records that the return of the target was sent.
 func (s *Sender) Returned() { s.returnDue = false }
