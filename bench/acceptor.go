@@ -20,77 +20,80 @@ type arrival struct {
 	message
 }
 
-// A door greets a listener's connections side by side, so that a silent one
-// holds nobody up.
-type door struct {
+// An acceptor takes a listener's connections and reads their first messages. It does
+// so concurrently, so that a silent connection holds nobody up.
+type acceptor struct {
 	joins, attaches chan arrival
-	ctx             context.Context // ends with the reason why the door closed
+	ctx             context.Context // Its cause says why the acceptor stopped.
 	stop            context.CancelCauseFunc
 	running         sync.WaitGroup
 }
 
-// openDoor owns l. It calls stranger for a peer that speaks something else, but
-// not for one that just comes and goes, as a check of the path does.
-func openDoor(ctx context.Context, l net.Listener, stranger func(net.Addr, error)) *door {
-	d := &door{joins: make(chan arrival), attaches: make(chan arrival)}
-	d.ctx, d.stop = context.WithCancelCause(ctx)
-	d.running.Go(func() {
-		<-d.ctx.Done()
+// startAcceptor takes over l. It calls onStranger for a peer that speaks another
+// protocol, but not for one that only connects and leaves, as the doctor does.
+func startAcceptor(ctx context.Context, l net.Listener, onStranger func(net.Addr, error)) *acceptor {
+	a := &acceptor{joins: make(chan arrival), attaches: make(chan arrival)}
+	a.ctx, a.stop = context.WithCancelCause(ctx)
+	a.running.Go(func() {
+		<-a.ctx.Done()
 		_ = l.Close()
 	})
-	d.running.Go(func() {
+	a.running.Go(func() {
 		for {
 			c, err := l.Accept()
 			if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
-				time.Sleep(50 * time.Millisecond) // The run that holds them all will fail, and let go.
+				time.Sleep(50 * time.Millisecond) // The run that holds the descriptors will fail, and free them.
 				continue
-			} else if err != nil {
-				d.stop(err)
+			}
+			if err != nil {
+				a.stop(err)
 				return
 			}
-			d.running.Go(func() {
-				if err := d.admit(c); err != nil {
+			a.running.Go(func() {
+				if err := a.admit(c); err != nil {
 					_ = c.Close()
 					if !errors.Is(err, errGone) {
-						stranger(c.RemoteAddr(), err)
+						onStranger(c.RemoteAddr(), err)
 					}
 				}
 			})
 		}
 	})
-	return d
+	return a
 }
 
-func (d *door) close() {
-	d.stop(net.ErrClosed)
-	d.running.Wait()
+func (a *acceptor) close() {
+	a.stop(net.ErrClosed)
+	a.running.Wait()
 }
 
 var errGone = errors.New("the connection ended before it asked for anything")
 
-// admit hands c on, unless it returns an error.
-func (d *door) admit(c net.Conn) error {
+// admit greets c and passes it to joins or attaches. After an error the caller
+// must close c.
+func (a *acceptor) admit(c net.Conn) error {
 	_ = c.SetDeadline(time.Now().Add(greetingTime))
-	stop := context.AfterFunc(d.ctx, func() { interrupt(c) })
+	stop := context.AfterFunc(a.ctx, func() { interrupt(c) })
 	defer stop()
 	m, err := greetClient(c)
 	if _, ended := err.(net.Error); ended || errors.Is(err, io.EOF) { //nolint:errorlint // A net.Conn's errors are never wrapped.
 		return errGone
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	_ = c.SetDeadline(time.Time{})
 
-	queue := d.joins
+	queue := a.joins
 	if m.Attach != nil {
-		queue = d.attaches
+		queue = a.attaches
 	} else if m.Join == nil {
 		return errOutOfStep
 	}
 	select {
 	case queue <- arrival{c, m}:
 		return nil
-	case <-d.ctx.Done():
+	case <-a.ctx.Done():
 		return errGone
 	}
 }
@@ -110,7 +113,7 @@ func greetClient(c net.Conn) (message, error) {
 }
 
 // acceptLinks takes the connections that higher ranks still owe r.
-func (r *rank) acceptLinks(d *door, run string) error {
+func (r *rank) acceptLinks(a *acceptor, run string) error {
 	owed := map[attach]bool{}
 	for high := r.id + 1; high < r.plan.Ranks; high++ {
 		for lane := range r.plan.Connections {
@@ -121,13 +124,13 @@ func (r *rank) acceptLinks(d *door, run string) error {
 	}
 	for len(owed) > 0 {
 		select {
-		case a := <-d.attaches:
-			if !owed[*a.Attach] { // left over from an earlier run
-				_ = a.conn.Close()
+		case next := <-a.attaches:
+			if !owed[*next.Attach] { // It is left over from an earlier run.
+				_ = next.conn.Close()
 				continue
 			}
-			delete(owed, *a.Attach)
-			r.adopt(a.conn, a.Attach.Rank, a.Attach.Lane)
+			delete(owed, *next.Attach)
+			r.adopt(next.conn, next.Attach.Rank, next.Attach.Lane)
 		case <-r.ctx.Done():
 			return fmt.Errorf("waiting for %d more connections: %w", len(owed), context.Cause(r.ctx))
 		}

@@ -10,11 +10,11 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// A bare is a queue pair driven as ibv_rc_pingpong and ib_write_bw drive theirs.
+// A rawVerbs is a queue pair driven as ibv_rc_pingpong and ib_write_bw drive theirs.
 // The two ends take turns, and a turn ends with its only SEND, so one posted
 // receive is always enough.
-type bare struct {
-	link     *link // the stream to the same peer
+type rawVerbs struct {
+	link     *link // This stream to the same peer carries the control messages.
 	qp       *rdma.QueuePair
 	out, in  *rdma.Buffer
 	target   *rdma.Target
@@ -31,12 +31,12 @@ type bare struct {
 	queued, signalled, completed uint64
 
 	mu      sync.Mutex
-	failure error // why the queue pair was interrupted
+	failure error // It says why the queue pair was interrupted.
 	closed  bool
 }
 
 func baseline(r *rank) (step, error) {
-	b, err := connectBare(r)
+	b, err := connectRawVerbs(r)
 	if err != nil {
 		return nil, err
 	}
@@ -60,19 +60,19 @@ func baseline(r *rank) (step, error) {
 	}, nil
 }
 
-// written reports whether messages of this size go by RDMA WRITE.
-func (b *bare) written(size int) bool {
+// usesWrite reports whether messages of this size go by RDMA WRITE.
+func (b *rawVerbs) usesWrite(size int) bool {
 	return size > rdma.ChunkSize || size > 0 && b.link.rank.benchmark.Bandwidth
 }
 
-// send takes a turn of one window of messages. Every chunk of them comes from
+// send takes a turn of Plan.Window messages. Every chunk of them comes from
 // the same buffer, which the peer's last turn showed to be free.
-func (b *bare) send(size int) error {
+func (b *rawVerbs) send(size int) error {
 	plan := &b.link.rank.plan
 	if plan.Check {
 		fill(b.out.Bytes()[:min(size, rdma.ChunkSize)], b.link.sent.next())
 	}
-	if b.written(size) {
+	if b.usesWrite(size) {
 		for range plan.Window {
 			for at := 0; at < size; at += rdma.ChunkSize {
 				write := rdma.Send{Op: rdma.OpWrite, RKey: b.remote.Key, RemoteAddr: b.remote.Addr + uint64(at%b.remote.Size)}
@@ -90,7 +90,7 @@ func (b *bare) send(size int) error {
 }
 
 // receive waits for the end of the peer's turn.
-func (b *bare) receive(size int) error {
+func (b *rawVerbs) receive(size int) error {
 	for b.arrivals == 0 {
 		if err := b.poll(); err != nil {
 			return err
@@ -98,19 +98,19 @@ func (b *bare) receive(size int) error {
 	}
 	b.arrivals--
 	if b.link.rank.plan.Check {
-		landed, word := b.in.Bytes(), b.link.received.next()
-		if b.written(size) {
-			landed = b.target.Bytes()
+		got, word := b.in.Bytes(), b.link.received.next()
+		if b.usesWrite(size) {
+			got = b.target.Bytes()
 		}
-		for at, end := 0, min(size, len(landed)); at < end; at += rdma.ChunkSize {
-			b.link.check(landed[at:min(end, at+rdma.ChunkSize)], word)
+		for at, end := 0, min(size, len(got)); at < end; at += rdma.ChunkSize {
+			b.link.check(got[at:min(end, at+rdma.ChunkSize)], word)
 		}
 	}
 	return nil
 }
 
 // queue adds a request for size bytes to the batch, once the send queue has room.
-func (b *bare) queue(s rdma.Send, size int) error {
+func (b *rawVerbs) queue(s rdma.Send, size int) error {
 	depth := uint64(b.caps.SendDepth)
 	for b.queued-b.completed >= depth {
 		if err := b.post(nil); err != nil {
@@ -135,16 +135,17 @@ func (b *bare) queue(s rdma.Send, size int) error {
 	return nil
 }
 
-func (b *bare) post(recvs []rdma.Recv) error {
+func (b *rawVerbs) post(recvs []rdma.Recv) error {
 	batch := b.batch
-	if b.batch = b.batch[:0]; len(batch) == 0 {
+	b.batch = b.batch[:0]
+	if len(batch) == 0 {
 		return nil
 	}
 	return b.link.outcome(b.qp.Post(recvs, batch, b.out.Bytes()))
 }
 
 // poll waits for at least one completion.
-func (b *bare) poll() (err error) {
+func (b *rawVerbs) poll() (err error) {
 	n := 0
 	if b.spin > 0 {
 		b.poller.Until(time.Now(), b.spin, func() bool {
@@ -173,7 +174,7 @@ func (b *bare) poll() (err error) {
 	return b.link.outcome(err)
 }
 
-func (b *bare) interrupt(cause error) {
+func (b *rawVerbs) interrupt(cause error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if !b.closed && b.failure == nil {
@@ -182,7 +183,7 @@ func (b *bare) interrupt(cause error) {
 	}
 }
 
-func (b *bare) close() {
+func (b *rawVerbs) close() {
 	b.mu.Lock()
 	b.closed = true
 	b.mu.Unlock()

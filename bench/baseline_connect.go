@@ -27,10 +27,10 @@ type verbsOffer struct {
 	Size   int              `json:"size,omitempty"`
 }
 
-// connectBare connects a queue pair beside the rank's stream. An end that fails
-// tells the other why.
-func connectBare(r *rank) (*bare, error) {
-	b := &bare{link: r.to(1 - r.id), spin: r.plan.VerbsSpin}
+// connectRawVerbs connects a queue pair beside the rank's stream. An end that
+// fails tells the other why.
+func connectRawVerbs(r *rank) (*rawVerbs, error) {
+	b := &rawVerbs{link: r.to(1 - r.id), spin: r.plan.VerbsSpin}
 	if b.spin == 0 && runtime.GOMAXPROCS(0) > 1 {
 		b.spin = time.Millisecond
 	}
@@ -40,7 +40,7 @@ func connectBare(r *rank) (*bare, error) {
 	return b, nil
 }
 
-func (b *bare) connect() error {
+func (b *rawVerbs) connect() error {
 	r := b.link.rank
 	path, _ := conn.InfoOf(b.link.conn)
 	if !path.RDMA {
@@ -54,7 +54,7 @@ func (b *bare) connect() error {
 	if err := establish(r.ctx, options, path.MTU); err != nil {
 		return fmt.Errorf("connecting: %w", err)
 	}
-	// On siw, a first SEND that comes before the listener has accepted can lie unread.
+	// On siw, a first SEND that comes before the listener has accepted can stay unread.
 	if _, err := b.swap(verbsOffer{}); err != nil {
 		return err
 	}
@@ -66,11 +66,16 @@ func (b *bare) connect() error {
 	return b.swapTargets()
 }
 
-func (b *bare) accept(ctx context.Context, options rdma.Options, mtu int) error {
+func (b *rawVerbs) accept(ctx context.Context, options rdma.Options, mtu int) error {
 	offer, requests := verbsOffer{Token: rand.Text()}, make(chan *rdma.Request, 1)
 	var taken atomic.Bool
 	l := rdma.System().Listen(0, options, func(request *rdma.Request) {
-		if bytes.HasPrefix(request.Data(), []byte(offer.Token)) && !taken.Swap(true) {
+		if !bytes.HasPrefix(request.Data(), []byte(offer.Token)) {
+			request.Reject()
+			return
+		}
+		first := !taken.Swap(true)
+		if first {
 			requests <- request
 		} else {
 			request.Reject()
@@ -79,7 +84,8 @@ func (b *bare) accept(ctx context.Context, options rdma.Options, mtu int) error 
 	defer l.Close()
 	accepted := false
 	defer func() {
-		if taken.Swap(true) && !accepted {
+		requested := taken.Swap(true)
+		if requested && !accepted {
 			(<-requests).Reject()
 		}
 	}()
@@ -96,7 +102,7 @@ func (b *bare) accept(ctx context.Context, options rdma.Options, mtu int) error 
 	select {
 	case request := <-requests:
 		accepted = true
-		if err := b.equip(request.QueuePair()); err != nil {
+		if err := b.setUp(request.QueuePair()); err != nil {
 			return err
 		}
 		return b.qp.Accept(ctx, mtu)
@@ -105,8 +111,8 @@ func (b *bare) accept(ctx context.Context, options rdma.Options, mtu int) error 
 	}
 }
 
-func (b *bare) dial(ctx context.Context, options rdma.Options, mtu int) error {
-	offer, err := b.hear()
+func (b *rawVerbs) dial(ctx context.Context, options rdma.Options, mtu int) error {
+	offer, err := b.receiveOffer()
 	if err != nil {
 		return err
 	}
@@ -114,32 +120,35 @@ func (b *bare) dial(ctx context.Context, options rdma.Options, mtu int) error {
 	for i := 0; i < len(offer.Listen) && err != nil; i++ {
 		qp, err = rdma.System().Resolve(ctx, offer.Listen[i], options)
 	}
-	if err := b.equip(qp, err); err != nil {
+	if err := b.setUp(qp, err); err != nil {
 		return err
 	}
-	if err := b.link.tell(message{Verbs: &verbsOffer{}}); err != nil {
+	if err := b.link.sendControl(message{Verbs: &verbsOffer{}}); err != nil {
 		return err
 	}
 	return b.qp.Connect(ctx, []byte(offer.Token), mtu)
 }
 
-// equip takes a new queue pair, finds it memory, and posts its first receives.
-func (b *bare) equip(qp *rdma.QueuePair, err error) error {
+// setUp takes a new queue pair, finds it memory, and posts its first receives.
+func (b *rawVerbs) setUp(qp *rdma.QueuePair, err error) error {
 	if err != nil {
 		return err
 	}
 	b.qp, b.caps = qp, qp.Caps()
 	b.batch = make([]rdma.Send, 0, b.caps.SendDepth)
 	b.link.rank.onClose(b.close)
-	if b.out, err = qp.Borrow(rdma.Chunk); err != nil {
+	b.out, err = qp.Borrow(rdma.Chunk)
+	if err != nil {
 		return err
 	}
-	if b.in, err = qp.Borrow(rdma.Chunk); err != nil {
+	b.in, err = qp.Borrow(rdma.Chunk)
+	if err != nil {
 		return err
 	}
 	// Messages wrap around in a target that is smaller than they are.
 	whole := 1 << bits.Len(uint(max(b.link.rank.plan.MaxSize, rdma.ChunkSize)-1))
-	if b.target, err = qp.Expose(rdma.ChunkSize, whole); err != nil {
+	b.target, err = qp.Expose(rdma.ChunkSize, whole)
+	if err != nil {
 		return err
 	}
 	if err := qp.ExpectProof(); err != nil {
@@ -149,20 +158,21 @@ func (b *bare) equip(qp *rdma.QueuePair, err error) error {
 	return qp.Post(b.recv[:], nil, nil)
 }
 
-func (b *bare) swapTargets() (err error) {
+func (b *rawVerbs) swapTargets() (err error) {
 	if b.target.NeedsBind() {
 		b.queued++
 		if err := b.qp.Bind(b.queued, b.target); err != nil {
 			return err
 		}
 	}
-	if b.remote, err = b.swap(verbsOffer{Addr: b.target.Addr(), Key: b.target.Key(), Size: len(b.target.Bytes())}); err != nil {
+	b.remote, err = b.swap(verbsOffer{Addr: b.target.Addr(), Key: b.target.Key(), Size: len(b.target.Bytes())})
+	if err != nil {
 		return err
 	}
 	if b.remote.Size < rdma.ChunkSize {
 		return errOutOfStep
 	}
-	// A window's key holds once a later send has reached the peer.
+	// A memory window's key works only once a later send has reached the peer.
 	turns := []step{b.send, b.receive}
 	if b.link.rank.id == 0 {
 		turns = []step{b.receive, b.send}
@@ -173,15 +183,15 @@ func (b *bare) swapTargets() (err error) {
 	return turns[1](0)
 }
 
-func (b *bare) swap(own verbsOffer) (verbsOffer, error) {
-	if err := b.link.tell(message{Verbs: &own}); err != nil {
+func (b *rawVerbs) swap(own verbsOffer) (verbsOffer, error) {
+	if err := b.link.sendControl(message{Verbs: &own}); err != nil {
 		return verbsOffer{}, err
 	}
-	return b.hear()
+	return b.receiveOffer()
 }
 
-func (b *bare) hear() (verbsOffer, error) {
-	m, err := b.link.hear()
+func (b *rawVerbs) receiveOffer() (verbsOffer, error) {
+	m, err := b.link.receiveControl()
 	if err != nil {
 		return verbsOffer{}, err
 	}

@@ -10,20 +10,20 @@ import (
 
 // A Benchmark is one pattern of traffic.
 type Benchmark struct {
-	Name       string
-	Summary    string
-	Bandwidth  bool  // it reports MB/s rather than latency
-	Collective bool  // it runs on any number of ranks
-	APIs       []API // what it runs on; the first is the default
+	Name       string // Name is what a Plan calls it, such as "pingpong".
+	Summary    string // Summary says in a few words what it measures.
+	Bandwidth  bool   // Bandwidth is set if it reports MB/s rather than latency.
+	Collective bool   // Collective is set if it runs on any number of ranks.
+	APIs       []API  // APIs lists what it runs on. The first is the default.
 
-	unit                int // the least size, which divides all others
+	unit                int // This is the least size, and divides all others.
 	maxSize             int
-	warmup, iterations  int // for small sizes
-	window, connections int
-	directions          int         // how many times an iteration moves its window
-	mesh                bool        // every rank talks to every other
-	fixedSize           bool        // unit is the only size
-	rights              conn.Rights // to rank 0's memory, if it is one-sided
+	warmup, iterations  int         // These are the defaults for small sizes.
+	window, connections int         // These are the defaults of the Plan's fields.
+	directions          int         // An iteration moves Plan.Window messages this many times.
+	mesh                bool        // Every rank talks to every other.
+	fixedSize           bool        // The only size is unit.
+	rights              conn.Rights // A one-sided benchmark needs these to rank 0's memory.
 	prepare             func(*rank) step
 }
 

@@ -5,11 +5,11 @@ import "github.com/verbline/verbline/conn"
 // A block is memory to send from or receive into.
 type block struct {
 	bytes      []byte
-	buffer     conn.Buffer // which starts with bytes, if registered
+	buffer     conn.Buffer // If registered is set, bytes is the start of this Buffer.
 	registered bool
 }
 
-// plainBlock returns memory of Go's, with every page touched.
+// plainBlock returns a block on Go's heap, with every page touched.
 func plainBlock(size int) block {
 	b := block{bytes: make([]byte, size)}
 	fill(b.bytes, 1)
@@ -27,9 +27,9 @@ func (r *rank) registeredBlock() (block, error) {
 	return block{buffer.Bytes(), buffer, true}, nil
 }
 
-// allot gives each link its blocks. Plain ones serve every peer in turn, but a
-// buffer that went from one connection to another would be registered each time.
-func (r *rank) allot() (err error) {
+// allocateBlocks gives each link its blocks. Plain ones serve every peer in turn. A
+// Buffer is not shared, as it would be registered again for each connection.
+func (r *rank) allocateBlocks() (err error) {
 	for lane := range r.plan.Connections {
 		var out, in block
 		for _, lanes := range r.links {
@@ -37,10 +37,12 @@ func (r *rank) allot() (err error) {
 			case lanes == nil:
 				continue
 			case r.plan.API == Buffers:
-				if out, err = r.registeredBlock(); err != nil {
+				out, err = r.registeredBlock()
+				if err != nil {
 					return err
 				}
-				if in, err = r.registeredBlock(); err != nil {
+				in, err = r.registeredBlock()
+				if err != nil {
 					return err
 				}
 			case out.bytes == nil:
@@ -60,8 +62,8 @@ func (b block) first(size int) block {
 // slice returns a new reference to a registered block.
 func (b block) slice() conn.Buffer { return b.buffer.Slice(0, len(b.bytes)) }
 
-// lend passes a slice to a call that takes it over unless it fails.
-func (b block) lend(call func(conn.Buffer) error) error {
+// passSlice gives call a new reference to b, and releases that if call fails.
+func (b block) passSlice(call func(conn.Buffer) error) error {
 	part := b.slice()
 	err := call(part)
 	if err != nil {

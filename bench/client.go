@@ -61,14 +61,16 @@ func (c client) run() error {
 	if err := c.prepare(); err != nil {
 		return err
 	}
-	for root := c.to(0); ; {
-		m, err := root.hear()
+	root := c.to(0)
+	for {
+		m, err := root.receiveControl()
 		switch {
 		case err != nil || m.Done:
 		case m.Round != nil && m.Round.Size > 0 && m.Round.Size <= c.plan.MaxSize && m.Round.Size%c.benchmark.unit == 0:
 			var rep report
-			if rep, err = c.play(*m.Round); err == nil {
-				err = root.tell(message{Report: &rep})
+			rep, err = c.measureRound(*m.Round)
+			if err == nil {
+				err = root.sendControl(message{Report: &rep})
 			}
 		case m.Result != nil && m.Result.Total.Clocks > 0:
 			err = c.each(newRow(c.benchmark, c.plan, root.info(), *m.Result))
@@ -87,14 +89,14 @@ func (c client) connect() error {
 	if err != nil {
 		return err
 	}
-	var own *door
+	var own *acceptor
 	var port uint16
 	if c.plan.Ranks > 2 {
 		l, err := c.transport.Listen("tcp", onPort(root.conn.LocalAddr(), 0))
 		if err != nil {
 			return err
 		}
-		own, port = openDoor(c.ctx, l, func(net.Addr, error) {}), addressOf(l.Addr()).Port()
+		own, port = startAcceptor(c.ctx, l, func(net.Addr, error) {}), addressOf(l.Addr()).Port()
 		c.onClose(own.close)
 	}
 	s, err := c.join(root, port)
@@ -117,7 +119,7 @@ func (c client) connect() error {
 			if err != nil {
 				return err
 			}
-			if err := l.tell(message{Attach: &attach{s.Run, c.id, lane}}); err != nil {
+			if err := l.sendControl(message{Attach: &attach{s.Run, c.id, lane}}); err != nil {
 				return err
 			}
 		}
@@ -130,15 +132,15 @@ func (c client) join(root *link, port uint16) (*start, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := root.tell(message{Join: &join{plan, port}}); err != nil {
+	if err := root.sendControl(message{Join: &join{plan, port}}); err != nil {
 		return nil, err
 	}
-	// Twice the timeout, so that a listener that is short of ranks can say so first.
+	// Waiting twice the timeout lets a listener that is short of ranks say so first.
 	timer := time.AfterFunc(2*c.plan.Timeout, func() {
 		c.fail(fmt.Errorf("%w for %v: it may be busy with another client", errStalled, 2*c.plan.Timeout))
 	})
 	defer timer.Stop()
-	m, err := root.hear()
+	m, err := root.receiveControl()
 	if err != nil {
 		return nil, err
 	}
@@ -160,7 +162,8 @@ func (c client) dial(address string, peer, lane int) (*link, error) {
 	defer context.AfterFunc(ctx, func() { interrupt(nc) })()
 
 	var theirs string
-	if err = writeGreeting(nc, clientGreeting); err == nil {
+	err = writeGreeting(nc, clientGreeting)
+	if err == nil {
 		theirs, err = readGreeting(nc, listenerGreeting)
 	}
 	switch {

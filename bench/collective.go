@@ -16,7 +16,8 @@ func (r *rank) barrier() error {
 	return r.release()
 }
 
-// arrive is the first half of a barrier. The ranks below r wait on for release.
+// arrive is the first half of a barrier. The ranks below r in the tree go on waiting
+// until r calls release.
 func (r *rank) arrive() error {
 	for _, child := range r.children {
 		if err := child.await(); err != nil {
@@ -60,7 +61,8 @@ func reduce(r *rank) step {
 		if err := up.reclaim(); err != nil {
 			return err
 		}
-		if iteration++; r.plan.Check {
+		iteration++
+		if r.plan.Check {
 			for i := 0; i < size; i += 4 {
 				binary.LittleEndian.PutUint32(own[i:], term(iteration, i)*uint32(r.id+1))
 			}

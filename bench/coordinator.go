@@ -5,37 +5,40 @@ import (
 	"time"
 )
 
-// lead takes all ranks through the plan's sizes. Rank 0 calls it.
-func (r *rank) lead() error {
+// coordinate takes all ranks through the plan's sizes. Rank 0, the coordinator,
+// calls it.
+func (r *rank) coordinate() error {
 	var failovers int64
 	for size := r.plan.MinSize; size <= r.plan.MaxSize; size *= 2 {
-		ro, err := r.fit(r.plan.counts(r.benchmark, size))
+		ro, err := r.fitToTimeLimit(r.plan.roundFor(r.benchmark, size))
 		if err != nil {
 			return err
 		}
-		total, err := r.conduct(ro)
+		total, err := r.runRound(ro)
 		if err != nil {
 			return err
 		}
 		if err := r.broadcast(message{Result: &result{ro, total, total.Failovers > failovers}}); err != nil {
 			return err
 		}
-		if failovers = total.Failovers; size > r.plan.MaxSize/2 {
+		failovers = total.Failovers
+		if size > r.plan.MaxSize/2 {
 			break // Doubling could overflow.
 		}
 	}
 	return r.broadcast(message{Done: true})
 }
 
-// fit cuts a round to the time limit, going by ever longer trials. The ranks
-// must agree on the count beforehand: a stream has no room for a signal to stop.
-func (r *rank) fit(ro round) (round, error) {
+// fitToTimeLimit shortens a round to the time limit, judging by ever longer trials.
+// The ranks must agree on the count beforehand, since a stream of measured data has
+// no place for a signal to stop.
+func (r *rank) fitToTimeLimit(ro round) (round, error) {
 	limit := r.plan.TimeLimit
 	if limit <= 0 {
 		return ro, nil
 	}
 	for count := 1; ; count *= 4 {
-		trial, err := r.conduct(round{Size: ro.Size, Iterations: count})
+		trial, err := r.runRound(round{Size: ro.Size, Iterations: count})
 		if err != nil {
 			return ro, err
 		}
@@ -51,17 +54,17 @@ func (r *rank) fit(ro round) (round, error) {
 	}
 }
 
-// conduct plays one round on all ranks, and returns the sum of their reports.
-func (r *rank) conduct(ro round) (report, error) {
+// runRound runs one round on all ranks, and returns the sum of their reports.
+func (r *rank) runRound(ro round) (report, error) {
 	if err := r.broadcast(message{Round: &ro}); err != nil {
 		return report{}, err
 	}
-	total, err := r.play(ro)
+	total, err := r.measureRound(ro)
 	if err != nil {
 		return total, err
 	}
 	for id := 1; id < r.plan.Ranks; id++ {
-		m, err := r.to(id).hear()
+		m, err := r.to(id).receiveControl()
 		if err != nil {
 			return total, err
 		}
@@ -79,7 +82,7 @@ func (r *rank) conduct(ro round) (report, error) {
 
 func (r *rank) broadcast(m message) error {
 	for id := 1; id < r.plan.Ranks; id++ {
-		if err := r.to(id).tell(m); err != nil {
+		if err := r.to(id).sendControl(m); err != nil {
 			return err
 		}
 	}

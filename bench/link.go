@@ -13,8 +13,8 @@ import (
 // A link joins a rank to a peer. One goroutine may send on it while another receives.
 type link struct {
 	conn     net.Conn
-	messages *conn.MessageConn // if set, it carries the rounds, and conn only control
-	window   conn.Handle       // the peer's, in a one-sided benchmark
+	messages *conn.MessageConn // If set, it carries the measured data, and conn only control messages.
+	window   conn.Handle       // It names the peer's window in a one-sided benchmark.
 	rank     *rank
 	peer     int
 
@@ -73,7 +73,7 @@ func (l *link) foundWrong(size, at int) {
 // The tokens are single bytes.
 const (
 	arrived   = iota
-	stillBusy // only keeps the peer from timing out
+	stillBusy // This one only keeps the peer from timing out.
 )
 
 // signal sends the token that the peer's await waits for.
@@ -123,17 +123,21 @@ func (l *link) read(p []byte) (err error) {
 	var n int
 	if l.messages == nil {
 		// One Read is usually all it takes, and costs less than a ReadFull.
-		if n, err = l.conn.Read(p); err == nil && n < len(p) {
+		n, err = l.conn.Read(p)
+		if err == nil && n < len(p) {
 			_, err = io.ReadFull(l.conn, p[n:])
 		}
-	} else if n, err = l.messages.ReceiveInto(l.rank.ctx, p); err == nil && n != len(p) {
-		err = errOutOfStep
+	} else {
+		n, err = l.messages.ReceiveInto(l.rank.ctx, p)
+		if err == nil && n != len(p) {
+			err = errOutOfStep
+		}
 	}
 	return l.outcome(err)
 }
 
 func (l *link) writeBuffer(size int) error {
-	return l.outcome(l.out.first(size).lend(func(part conn.Buffer) error { return l.messages.SendBuffer(l.rank.ctx, nil, part) }))
+	return l.outcome(l.out.first(size).passSlice(func(part conn.Buffer) error { return l.messages.SendBuffer(l.rank.ctx, nil, part) }))
 }
 
 func (l *link) readBuffer(size int) error {
@@ -142,7 +146,8 @@ func (l *link) readBuffer(size int) error {
 		return l.explain(err)
 	}
 	n := len(body.Bytes())
-	if err = body.Release(); err == nil && n != size {
+	err = body.Release()
+	if err == nil && n != size {
 		err = errOutOfStep
 	}
 	return l.outcome(err)
@@ -165,20 +170,20 @@ func (l *link) stats() conn.ConnStats {
 	return stats
 }
 
-func (l *link) tell(m message) error { return l.outcome(writeMessage(l.conn, m)) }
+func (l *link) sendControl(m message) error { return l.outcome(writeMessage(l.conn, m)) }
 
-func (l *link) hear() (message, error) {
+func (l *link) receiveControl() (message, error) {
 	m, err := readMessage(l.conn)
 	return m, l.outcome(err)
 }
 
 // giveUp tells the peer why this end cannot go on.
 func (l *link) giveUp(err error) error {
-	_ = l.tell(message{Error: err.Error()})
+	_ = l.sendControl(message{Error: err.Error()})
 	return err
 }
 
-// outcome counts success as progress, and says of an error whom it concerns.
+// outcome counts a nil err as progress, and adds the peer's name to any other.
 func (l *link) outcome(err error) error {
 	if err == nil {
 		l.rank.progress()
@@ -192,7 +197,7 @@ func (l *link) explain(err error) error {
 	case errors.Is(cause, errStalled):
 		err = cause
 	case cause != nil:
-		return cause // which ended this call too
+		return cause // The rank had already failed, and that ended this call too.
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		err = errLeft
 	}

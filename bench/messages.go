@@ -34,14 +34,15 @@ func (l *link) acceptMessages() error {
 	defer context.AfterFunc(r.ctx, func() { _ = listener.Close() })()
 
 	own := invite{addressOf(listener.Addr()).Port(), rand.Text()}
-	if err := l.tell(message{Invite: &own}); err != nil {
+	if err := l.sendControl(message{Invite: &own}); err != nil {
 		return err
 	}
-	// Accept could not tell that the peer has failed to dial, or has gone.
-	if _, err := l.hearInvite(); err != nil {
+	// Wait for the peer's word first: Accept would not notice if it had failed or gone.
+	if _, err := l.receiveInvite(); err != nil {
 		return err
 	}
-	if l.messages, err = listener.Accept(); err != nil {
+	l.messages, err = listener.Accept()
+	if err != nil {
 		return l.explain(err)
 	}
 	token := make([]byte, len(own.Token))
@@ -56,21 +57,22 @@ func (l *link) acceptMessages() error {
 
 func (l *link) dialMessages() error {
 	r := l.rank
-	theirs, err := l.hearInvite()
+	theirs, err := l.receiveInvite()
 	if err != nil {
 		return err
 	}
-	if l.messages, err = r.transport.DialMessages(r.ctx, "tcp", onPort(l.conn.RemoteAddr(), theirs.Port)); err != nil {
+	l.messages, err = r.transport.DialMessages(r.ctx, "tcp", onPort(l.conn.RemoteAddr(), theirs.Port))
+	if err != nil {
 		return l.explain(err)
 	}
 	if err := l.write([]byte(theirs.Token)); err != nil {
 		return err
 	}
-	return l.tell(message{Invite: theirs})
+	return l.sendControl(message{Invite: theirs})
 }
 
-func (l *link) hearInvite() (*invite, error) {
-	m, err := l.hear()
+func (l *link) receiveInvite() (*invite, error) {
+	m, err := l.receiveControl()
 	if err == nil && m.Invite == nil {
 		err = l.explain(errOutOfStep)
 	}

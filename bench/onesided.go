@@ -6,7 +6,7 @@ import (
 	"github.com/verbline/verbline/conn"
 )
 
-// The one-sided benchmarks. Rank 0 exposes memory and then waits in the barrier,
+// In the one-sided benchmarks, rank 0 exposes memory and then waits in the barrier,
 // while rank 1 works on it. An iteration is one operation and a Flush.
 
 // oneSided shares the window, and returns the rank's step.
@@ -18,11 +18,11 @@ func oneSided(r *rank) (step, error) {
 		}
 		return func(int) error { return nil }, nil
 	}
-	m, err := peer.hear()
+	m, err := peer.receiveControl()
 	if err != nil {
 		return nil, err
 	}
-	if peer.window.UnmarshalBinary(m.Handle) != nil {
+	if err := peer.window.UnmarshalBinary(m.Handle); err != nil {
 		return nil, peer.explain(errOutOfStep)
 	}
 	operate := r.benchmark.prepare(r)
@@ -36,30 +36,33 @@ func oneSided(r *rank) (step, error) {
 	}, nil
 }
 
-// windowWord starts the pattern in a window of bytes. One of numbers starts as zeros.
-const windowWord = stride
+// windowSeed is the first word of the pattern in a window for Put and Get. A window
+// for atomic operations starts as zeros instead.
+const windowSeed = stride
 
 func (r *rank) expose(to *link) (err error) {
-	if r.exposed, err = r.registeredBlock(); err != nil {
+	r.exposed, err = r.registeredBlock()
+	if err != nil {
 		return err
 	}
 	if r.benchmark.rights == conn.MayUpdate {
 		clear(r.exposed.bytes)
 	} else {
-		fill(r.exposed.bytes, windowWord)
+		fill(r.exposed.bytes, windowSeed)
 	}
 	var w *conn.Window // Closing the connection revokes it.
-	if err := r.exposed.lend(func(part conn.Buffer) (err error) {
+	err = r.exposed.passSlice(func(part conn.Buffer) (err error) {
 		w, err = to.messages.Expose(r.ctx, part, r.benchmark.rights)
 		return err
-	}); err != nil {
+	})
+	if err != nil {
 		return err
 	}
 	handle, _ := w.Handle().MarshalBinary()
-	return to.tell(message{Handle: handle})
+	return to.sendControl(message{Handle: handle})
 }
 
-// flush completes an operation that was started with the given outcome.
+// flush waits for an operation to take effect, unless starting it failed with err.
 func (l *link) flush(err error) error {
 	if err == nil {
 		err = l.messages.Flush(l.rank.ctx)
@@ -71,14 +74,14 @@ func (l *link) put(b block) error {
 	if !b.registered {
 		return l.flush(l.messages.Put(l.rank.ctx, l.window, 0, b.bytes))
 	}
-	return l.flush(b.lend(func(part conn.Buffer) error { return l.messages.PutBuffer(l.rank.ctx, l.window, 0, part) }))
+	return l.flush(b.passSlice(func(part conn.Buffer) error { return l.messages.PutBuffer(l.rank.ctx, l.window, 0, part) }))
 }
 
 func (l *link) get(b block) error {
 	if !b.registered {
 		return l.flush(l.messages.Get(l.rank.ctx, l.window, 0, b.bytes))
 	}
-	return l.flush(b.lend(func(part conn.Buffer) error { return l.messages.GetBuffer(l.rank.ctx, l.window, 0, part) }))
+	return l.flush(b.passSlice(func(part conn.Buffer) error { return l.messages.GetBuffer(l.rank.ctx, l.window, 0, part) }))
 }
 
 // getChecked is a get that should find a pattern.
@@ -92,7 +95,7 @@ func (l *link) getChecked(size int, word uint64) error {
 	return nil
 }
 
-// put checks by reading back.
+// put checks its data, if the plan asks for that, by reading it back.
 func put(r *rank) step {
 	target := r.to(0)
 	if !r.plan.Check {
@@ -113,14 +116,14 @@ func get(r *rank) step {
 	if !r.plan.Check {
 		return func(size int) error { return target.get(target.in.first(size)) }
 	}
-	return func(size int) error { return target.getChecked(size, windowWord) }
+	return func(size int) error { return target.getChecked(size, windowSeed) }
 }
 
 // A vector adds to the numbers in the target's window.
 type vector struct {
 	target     *link
 	terms, old []uint64
-	sums       []uint64 // what the window should hold, if that is checked
+	sums       []uint64 // The window should hold these. It is nil unless data is checked.
 }
 
 func newVector(r *rank) *vector {
@@ -135,7 +138,7 @@ func newVector(r *rank) *vector {
 	return v
 }
 
-// add checks with a fetchAndAdd of its own.
+// add accumulates, and checks the result, if need be, with a fetchAndAdd.
 func (v *vector) add(size int) error {
 	l, terms := v.target, v.terms[:size/8]
 	if err := l.flush(conn.Accumulate(l.rank.ctx, l.messages, l.window, 0, conn.Sum, terms)); err != nil || v.sums == nil {

@@ -1,7 +1,7 @@
 package bench
 
-// The benchmarks between two ranks. Rank 1, the client, starts each iteration
-// and holds the clock.
+// In the benchmarks between two ranks, rank 1, the client, starts each iteration
+// and times it.
 
 func pingpong(r *rank) step {
 	peer := r.to(1 - r.id)
@@ -21,7 +21,7 @@ func pingpong(r *rank) step {
 	}
 }
 
-// oneWay sends a window of messages on every connection, and waits for a byte
+// oneWay sends Plan.Window messages on every connection, and waits for a byte
 // back on each: a Write that has returned may not have been delivered.
 func oneWay(r *rank) step {
 	var lanes []step
@@ -46,7 +46,7 @@ func oneWay(r *rank) step {
 }
 
 // bothWays needs no acknowledgement, since neither rank can get more than one
-// window ahead of the other.
+// iteration ahead of the other.
 func bothWays(r *rank) step {
 	peer := r.to(1 - r.id)
 	return r.together(

@@ -13,6 +13,7 @@ import (
 // An API is what a benchmark moves its data with.
 type API string
 
+// The APIs.
 const (
 	// Stream is a net.Conn from package conn.
 	Stream API = "stream"
@@ -35,17 +36,18 @@ const (
 // Its JSON is part of the control protocol. A listener refuses a field that it
 // does not know, so a new one must be left out when it is zero.
 type Plan struct {
-	Benchmark string `json:"benchmark"` // the Name of one of [Benchmarks]
-	API       API    `json:"api"`       // one of that benchmark's APIs
+	Benchmark string `json:"benchmark"` // Benchmark is the Name of one of Benchmarks.
+	API       API    `json:"api"`       // API is one of that benchmark's APIs; the first by default.
 
-	// Message sizes start at MinSize and double while they fit in MaxSize.
-	MinSize int `json:"min_size"`
-	MaxSize int `json:"max_size"`
+	MinSize int `json:"min_size"` // MinSize is the first message size, in bytes.
+	MaxSize int `json:"max_size"` // The size doubles for as long as it fits in MaxSize.
 
-	// Iterations are timed, after Warmup that are not. Zero chooses by size, and
-	// a negative Warmup means none.
+	// Iterations is how many iterations are timed. Zero chooses by size.
 	Iterations int `json:"iterations,omitempty"`
-	Warmup     int `json:"warmup,omitempty"`
+
+	// Warmup is how many untimed iterations come first. Zero chooses by size, and a
+	// negative value means none.
+	Warmup int `json:"warmup,omitempty"`
 
 	// TimeLimit cuts both counts so that a size takes about this long. Zero means
 	// a second, or no limit if Iterations is set. Negative means no limit.
@@ -54,15 +56,25 @@ type Plan struct {
 	// Timeout is how long a rank waits without progress; 30 s by default.
 	Timeout time.Duration `json:"timeout_ns"`
 
-	Window      int  `json:"window"`      // messages in an iteration of bw, bibw or rate; 64 by default
-	Connections int  `json:"connections"` // of rate; 16 by default
-	Ranks       int  `json:"ranks"`       // of a collective, the listener included; 2 by default
-	Check       bool `json:"check,omitempty"`
+	// Window is OSU's "window size": the number of messages in one iteration of bw,
+	// bibw or rate. It is 64 by default.
+	Window int `json:"window"`
 
-	// Verbs has no Transport to take these from. They mean what they do in a
-	// conn.Config, and hold for both ends.
-	VerbsSpin         time.Duration `json:"verbs_spin_ns,omitempty"`
-	VerbsTrafficClass uint8         `json:"verbs_traffic_class,omitempty"`
+	// Connections is how many connections rate uses; 16 by default.
+	Connections int `json:"connections"`
+
+	// Ranks is how many ranks a collective has, the listener included; 2 by default.
+	Ranks int `json:"ranks"`
+
+	// Check fills the messages with a pattern, and fails the run if it arrives wrong.
+	Check bool `json:"check,omitempty"`
+
+	// VerbsSpin is conn.Config's Spin for both ends of the Verbs API, which has no
+	// Transport to take it from.
+	VerbsSpin time.Duration `json:"verbs_spin_ns,omitempty"`
+
+	// VerbsTrafficClass is conn.Config's TrafficClass for both ends of the Verbs API.
+	VerbsTrafficClass uint8 `json:"verbs_traffic_class,omitempty"`
 }
 
 // These bound what a client can make a listener allocate.
@@ -125,8 +137,8 @@ func (p Plan) validate(b *Benchmark) error {
 	return nil
 }
 
-// counts returns the round for one size, before any time limit.
-func (p Plan) counts(b *Benchmark, size int) round {
+// roundFor returns the round for one size, before any time limit.
+func (p Plan) roundFor(b *Benchmark, size int) round {
 	const large = 8 << 10
 	r := round{Size: size, Warmup: b.warmup, Iterations: b.iterations}
 	if size > large {

@@ -46,14 +46,14 @@ type message struct {
 // A join asks the listener for a place in a run.
 type join struct {
 	Plan json.RawMessage `json:"plan"`
-	Port uint16          `json:"port,omitempty"` // where higher ranks can dial this one
+	Port uint16          `json:"port,omitempty"` // Higher ranks can dial this one here.
 }
 
 // A start answers a join once all ranks have come.
 type start struct {
 	Run       string           `json:"run"`
 	Rank      int              `json:"rank"`
-	Addresses []netip.AddrPort `json:"addresses"` // by rank; the listener's is empty
+	Addresses []netip.AddrPort `json:"addresses"` // The index is the rank. The listener's is empty.
 }
 
 // An attach opens a further connection of a run, to a lower rank.
@@ -79,18 +79,18 @@ type round struct {
 
 // A report is one rank's account of a round, or the sum of several.
 type report struct {
-	Clocks  int           `json:"clocks"` // ranks that timed it; the next three are their sums
+	Clocks  int           `json:"clocks"` // This many ranks timed it. The next three fields are their sums.
 	Mean    float64       `json:"mean_ns"`
 	Median  float64       `json:"median_ns"`
 	P99     float64       `json:"p99_ns"`
-	Elapsed time.Duration `json:"elapsed_ns"` // the longest, with the barriers between iterations
+	Elapsed time.Duration `json:"elapsed_ns"` // This is the longest of any rank, and includes barriers.
 
 	Counters    Counters `json:"counters"`
-	Allocations int64    `json:"allocations"` // the most in one process
+	Allocations int64    `json:"allocations"` // This is the most in any one process.
 
 	// These describe the connections as they are after the round.
 	OnTCP     int    `json:"on_tcp"`
-	Failovers int64  `json:"failovers"` // since they were made
+	Failovers int64  `json:"failovers"` // It counts from when they were made.
 	Fallback  string `json:"fallback,omitempty"`
 
 	Corrupt string `json:"corrupt,omitempty"`

@@ -22,16 +22,16 @@ type rank struct {
 	plan      Plan
 	benchmark *Benchmark
 	transport *conn.Transport
-	links     [][]*link // by peer, then by lane
-	children  []*link   // in the tree, lowest first
-	exposed   block     // by rank 0, in a one-sided benchmark
+	links     [][]*link // The first index is the peer. The second is the lane: which connection to it.
+	children  []*link   // These lead down the binomial tree, lowest rank first.
+	exposed   block     // Rank 0 exposes it in a one-sided benchmark.
 	step      step
 	times     histogram
 
-	ctx      context.Context // its end interrupts every link
+	ctx      context.Context // Its end interrupts every link.
 	fail     context.CancelCauseFunc
-	moved    atomic.Bool // since the last tick of watch
-	ticked   atomic.Bool
+	moved    atomic.Bool // There has been progress since watch last looked.
+	ticked   atomic.Bool // watch has looked since the peer was last sent stillBusy.
 	corrupt  atomic.Pointer[string]
 	cleanups []func()
 }
@@ -50,7 +50,7 @@ func (r *rank) close() {
 	for _, f := range slices.Backward(r.cleanups) {
 		f()
 	}
-	// Together, since each may wait for a frozen peer.
+	// The links close concurrently, since each may wait for a frozen peer.
 	for _, l := range slices.Concat(r.links...) {
 		if l != nil {
 			closing.Go(func() { _ = l.conn.Close() })
@@ -98,7 +98,8 @@ func (r *rank) watch() {
 			return
 		}
 		r.ticked.Store(true)
-		if r.moved.Swap(false) {
+		moved := r.moved.Swap(false)
+		if moved {
 			quiet = -1
 		}
 	}
@@ -122,7 +123,8 @@ func (r *rank) together(steps ...step) step {
 	var running sync.WaitGroup
 	errs := make([]error, len(steps))
 	run := func(i, size int) {
-		if errs[i] = steps[i](size); errs[i] != nil {
+		errs[i] = steps[i](size)
+		if errs[i] != nil {
 			r.fail(errs[i])
 		}
 	}
@@ -168,7 +170,7 @@ func (r *rank) prepare() (err error) {
 		r.step, err = baseline(r)
 		return err
 	}
-	if err := r.allot(); err != nil {
+	if err := r.allocateBlocks(); err != nil {
 		return err
 	}
 	if r.plan.API != Stream {
@@ -184,9 +186,9 @@ func (r *rank) prepare() (err error) {
 	return nil
 }
 
-// play does this rank's part in a round. The barriers keep every rank's
-// bookkeeping out of the others' timed iterations.
-func (r *rank) play(ro round) (rep report, err error) {
+// measureRound does this rank's part in a round. The barriers keep every
+// rank's bookkeeping out of the others' timed iterations.
+func (r *rank) measureRound(ro round) (rep report, err error) {
 	var before, after runtime.MemStats
 	r.times = histogram{}
 	if err := r.iterate(ro.Size, ro.Warmup, false); err != nil {

@@ -9,59 +9,62 @@ import (
 // A Row is the outcome for one message size. Its JSON is what verbline --json
 // prints: fields may be added, but keep their names and meanings.
 type Row struct {
-	Benchmark  string `json:"benchmark"`
-	API        API    `json:"api"`
-	Transport  string `json:"transport"` // "rdma" if every connection was on it throughout, else "tcp"
-	Size       int    `json:"size"`
-	Iterations int    `json:"iterations"`
+	Benchmark  string `json:"benchmark"`  // Benchmark is the benchmark's name.
+	API        API    `json:"api"`        // API is what moved the data.
+	Transport  string `json:"transport"`  // Transport is "rdma" if every connection was on it throughout, and otherwise "tcp".
+	Size       int    `json:"size"`       // Size is the length of a message, in bytes.
+	Iterations int    `json:"iterations"` // Iterations is how many iterations were timed.
 
-	// The mean, median and 99th percentile in microseconds, for a benchmark of
-	// latency. For a collective each is the average over the ranks.
-	Latency       float64 `json:"latency_us,omitempty"`
-	MedianLatency float64 `json:"median_us,omitempty"`
-	P99Latency    float64 `json:"p99_us,omitempty"`
+	// A benchmark of latency sets these, in microseconds. For a collective, each is
+	// the average over the ranks.
+	Latency       float64 `json:"latency_us,omitempty"` // Latency is the mean.
+	MedianLatency float64 `json:"median_us,omitempty"`  // MedianLatency is the median.
+	P99Latency    float64 `json:"p99_us,omitempty"`     // P99Latency is the 99th percentile.
 
-	// In units of 10^6 bytes a second, for a benchmark of bandwidth: overall, and
-	// for the iterations of median and 99th-percentile duration.
-	Bandwidth       float64 `json:"mb_per_s,omitempty"`
-	MedianBandwidth float64 `json:"median_mb_per_s,omitempty"`
-	P99Bandwidth    float64 `json:"p99_mb_per_s,omitempty"`
-	MessageRate     float64 `json:"messages_per_s,omitempty"`
+	// A benchmark of bandwidth sets these. Bandwidths are in 10^6 bytes a second.
+	Bandwidth       float64 `json:"mb_per_s,omitempty"`        // Bandwidth is that of all iterations together.
+	MedianBandwidth float64 `json:"median_mb_per_s,omitempty"` // MedianBandwidth is that of the iteration of median duration.
+	P99Bandwidth    float64 `json:"p99_mb_per_s,omitempty"`    // P99Bandwidth is that of the iteration of 99th-percentile duration.
+	MessageRate     float64 `json:"messages_per_s,omitempty"`  // MessageRate is in messages a second.
 
-	Window      int  `json:"window"`
-	Connections int  `json:"connections"`
-	Ranks       int  `json:"ranks"`
-	Checked     bool `json:"checked"`
+	Window      int  `json:"window"`      // Window is the number of messages in an iteration, as in the Plan.
+	Connections int  `json:"connections"` // Connections is the number between two ranks, as in the Plan.
+	Ranks       int  `json:"ranks"`       // Ranks is the number of ranks, the listener included.
+	Checked     bool `json:"checked"`     // Checked is set if the data was checked.
 
-	// This rank's path to the listener, if that is on RDMA.
-	Device   string `json:"device,omitempty"`
-	Port     int    `json:"port,omitempty"`
-	GID      string `json:"gid,omitempty"`
-	Protocol string `json:"protocol,omitempty"`
-	MTU      int    `json:"mtu,omitempty"`
+	// These describe this rank's path to the listener, if that is on RDMA.
+	Device   string `json:"device,omitempty"`   // Device is the local device's name.
+	Port     int    `json:"port,omitempty"`     // Port is the number of the device's port.
+	GID      string `json:"gid,omitempty"`      // GID is the local RDMA address.
+	Protocol string `json:"protocol,omitempty"` // Protocol is "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand".
+	MTU      int    `json:"mtu,omitempty"`      // MTU is the path's MTU, in bytes.
 
-	Fallback string `json:"fallback,omitempty"` // why a connection is on TCP
-	Failover bool   `json:"failover"`           // one left RDMA since the previous row
+	Fallback string `json:"fallback,omitempty"` // Fallback says why a connection is on TCP.
+	Failover bool   `json:"failover"`           // Failover is set if a connection has left RDMA since the previous row.
 
-	Counters
-	Allocations int64 `json:"allocations"` // over all timed iterations, in the process that made most
+	Counters // Counters say how the data was carried.
+
+	// Allocations counts the heap allocations of all timed iterations, in the process
+	// that made most.
+	Allocations int64 `json:"allocations"`
 }
 
-// Counters say how the timed iterations were carried, summed over all ranks.
-// The single bytes of barriers and acknowledgements are in them.
+// Counters say how the timed iterations were carried, summed over all ranks. They
+// mean what they do in [conn.ConnStats], and include the single bytes of barriers
+// and acknowledgements.
 type Counters struct {
-	EagerTransfers      int64 `json:"eager_transfers"`
-	EagerBytes          int64 `json:"eager_bytes"`
-	RendezvousTransfers int64 `json:"rendezvous_transfers"`
-	RendezvousBytes     int64 `json:"rendezvous_bytes"`
-	DirectTransfers     int64 `json:"direct_transfers"`
-	DirectBytes         int64 `json:"direct_bytes"`
-	OneSidedTransfers   int64 `json:"one_sided_transfers"`
-	OneSidedBytes       int64 `json:"one_sided_bytes"`
-	TCPTransfers        int64 `json:"tcp_transfers"`
-	TCPBytes            int64 `json:"tcp_bytes"`
-	BytesCopied         int64 `json:"bytes_copied"`
-	CreditStalls        int64 `json:"credit_stalls"`
+	EagerTransfers      int64 `json:"eager_transfers"`      // EagerTransfers counts the SENDs with payload.
+	EagerBytes          int64 `json:"eager_bytes"`          // EagerBytes counts their payload.
+	RendezvousTransfers int64 `json:"rendezvous_transfers"` // RendezvousTransfers counts the WRITEs into staging.
+	RendezvousBytes     int64 `json:"rendezvous_bytes"`     // RendezvousBytes counts their payload.
+	DirectTransfers     int64 `json:"direct_transfers"`     // DirectTransfers counts the WRITEs from one Buffer into another.
+	DirectBytes         int64 `json:"direct_bytes"`         // DirectBytes counts their payload.
+	OneSidedTransfers   int64 `json:"one_sided_transfers"`  // OneSidedTransfers counts the device's requests for Put and Get.
+	OneSidedBytes       int64 `json:"one_sided_bytes"`      // OneSidedBytes counts their payload.
+	TCPTransfers        int64 `json:"tcp_transfers"`        // TCPTransfers counts the writes and frames on TCP.
+	TCPBytes            int64 `json:"tcp_bytes"`            // TCPBytes counts their payload.
+	BytesCopied         int64 `json:"bytes_copied"`         // BytesCopied counts the bytes of message bodies that a processor copied.
+	CreditStalls        int64 `json:"credit_stalls"`        // CreditStalls counts the times that payload waited for a credit.
 }
 
 func countersOf(s conn.ConnStats) Counters {
@@ -121,7 +124,8 @@ func newRow(b *Benchmark, p Plan, path conn.Info, res result) Row {
 		row.Fallback = path.Fallback.Error()
 	}
 
-	// Microseconds for one message. A coarse clock can read 0 for an iteration.
+	// These are microseconds for one message. A coarse clock can read 0 for an
+	// iteration, so each counts as at least 1 ns.
 	messages := float64(b.directions) * float64(p.Window) * float64(p.Connections)
 	each := func(sum float64) float64 { return max(sum/float64(total.Clocks), 1) / 1e3 / messages }
 	mean, median, p99 := each(total.Mean), each(total.Median), each(total.P99)

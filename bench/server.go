@@ -19,16 +19,16 @@ import (
 
 // A Visit is one run that a listener served, or one client that it refused.
 type Visit struct {
-	Client    net.Addr // the first to join
-	Benchmark string   // empty if the client never named one
-	Err       error
+	Client    net.Addr // Client is the address of the first client to join.
+	Benchmark string   // Benchmark is the plan's, or empty if the client never named one.
+	Err       error    // Err is why the run failed or the client was refused, or nil.
 }
 
 // Serve is rank 0 of one run after another, each with its clients' plan, until
 // ctx ends or l fails. It closes l. No client's failure ends it: it calls log,
 // never concurrently, with the outcome of each.
 //
-// l is a listener of t, on which runs that need message connections make them.
+// l must be a listener of t. Runs that need message connections make them with t.
 func Serve(ctx context.Context, t *conn.Transport, l net.Listener, log func(Visit)) error {
 	var logging sync.Mutex
 	s := server{transport: t, log: func(v Visit) {
@@ -36,7 +36,7 @@ func Serve(ctx context.Context, t *conn.Transport, l net.Listener, log func(Visi
 		defer logging.Unlock()
 		log(v)
 	}}
-	s.door = openDoor(ctx, l, func(client net.Addr, err error) { s.log(Visit{Client: client, Err: err}) })
+	s.acceptor = startAcceptor(ctx, l, func(client net.Addr, err error) { s.log(Visit{Client: client, Err: err}) })
 	defer s.close()
 	for {
 		select {
@@ -47,7 +47,7 @@ func Serve(ctx context.Context, t *conn.Transport, l net.Listener, log func(Visi
 				continue
 			}
 			s.log(Visit{first.conn.RemoteAddr(), plan.Benchmark, s.serve(first, plan)})
-		case late := <-s.attaches: // for a run that failed
+		case late := <-s.attaches: // It is for a run that has failed.
 			_ = late.conn.Close()
 		case <-s.ctx.Done():
 			return context.Cause(s.ctx)
@@ -56,7 +56,7 @@ func Serve(ctx context.Context, t *conn.Transport, l net.Listener, log func(Visi
 }
 
 type server struct {
-	*door
+	*acceptor
 	transport *conn.Transport
 	log       func(Visit)
 }
@@ -83,13 +83,13 @@ func sendAway(c net.Conn, err error) {
 }
 
 func (s server) serve(first arrival, plan Plan) error {
-	party, err := s.gather(first, plan)
+	joined, err := s.gather(first, plan)
 	var addresses []netip.AddrPort
 	if err == nil {
-		addresses, err = addressesOf(party)
+		addresses, err = addressesOf(joined)
 	}
 	if err != nil {
-		for _, a := range party {
+		for _, a := range joined {
 			sendAway(a.conn, err)
 		}
 		return err
@@ -97,22 +97,22 @@ func (s server) serve(first arrival, plan Plan) error {
 
 	r, run := newRank(s.ctx, plan, s.transport), rand.Text()
 	defer r.close()
-	for i, a := range party {
+	for i, a := range joined {
 		r.adopt(a.conn, i+1, 0)
 	}
 	go r.watch()
 	for id := 1; id < plan.Ranks; id++ {
-		if err := r.to(id).tell(message{Start: &start{run, id, addresses}}); err != nil {
+		if err := r.to(id).sendControl(message{Start: &start{run, id, addresses}}); err != nil {
 			return err
 		}
 	}
-	if err := r.acceptLinks(s.door, run); err != nil {
+	if err := r.acceptLinks(s.acceptor, run); err != nil {
 		return err
 	}
 	if err := r.prepare(); err != nil {
 		return err
 	}
-	return r.lead()
+	return r.coordinate()
 }
 
 // gather waits until the plan has all its ranks, and returns those that came.
@@ -122,10 +122,10 @@ func (s server) gather(first arrival, plan Plan) ([]arrival, error) {
 	timer := time.NewTimer(plan.Timeout)
 	defer timer.Stop()
 
-	party := []arrival{first}
-	for len(party) < plan.Ranks-1 {
-		defer watchWaiting(party[len(party)-1].conn, abandon)()
-		for next := len(party); len(party) == next; {
+	joined := []arrival{first}
+	for len(joined) < plan.Ranks-1 {
+		defer watchWaiting(joined[len(joined)-1].conn, abandon)()
+		for next := len(joined); len(joined) == next; {
 			select {
 			case a := <-s.joins:
 				theirs, err := readPlan(a)
@@ -136,16 +136,16 @@ func (s server) gather(first arrival, plan Plan) ([]arrival, error) {
 					s.refuse(a, theirs, err)
 					continue
 				}
-				party = append(party, a)
+				joined = append(joined, a)
 				timer.Reset(plan.Timeout)
 			case <-timer.C:
-				return party, fmt.Errorf("only %d of %d ranks, the listener included, came within %v", len(party)+1, plan.Ranks, plan.Timeout)
+				return joined, fmt.Errorf("only %d of %d ranks, the listener included, came within %v", len(joined)+1, plan.Ranks, plan.Timeout)
 			case <-ctx.Done():
-				return party, context.Cause(ctx)
+				return joined, context.Cause(ctx)
 			}
 		}
 	}
-	return party, nil
+	return joined, nil
 }
 
 // watchWaiting calls left if a client that should be silent speaks or goes away.
@@ -164,9 +164,9 @@ func watchWaiting(c net.Conn, left func(error)) (stop func()) {
 }
 
 // addressesOf returns where each rank listens, as rank 0 sees it.
-func addressesOf(party []arrival) ([]netip.AddrPort, error) {
-	addresses := make([]netip.AddrPort, 1, 1+len(party))
-	for _, a := range party {
+func addressesOf(joined []arrival) ([]netip.AddrPort, error) {
+	addresses := make([]netip.AddrPort, 1, 1+len(joined))
+	for _, a := range joined {
 		addresses = append(addresses, netip.AddrPortFrom(addressOf(a.conn.RemoteAddr()).Addr(), a.Join.Port))
 	}
 	if slices.ContainsFunc(addresses[2:], func(a netip.AddrPort) bool { return a.Addr().IsLoopback() != addresses[1].Addr().IsLoopback() }) {

@@ -40,7 +40,8 @@ func (e *exam) survey() []port {
 	return ports
 }
 
-// libraries returns nil without libibverbs, and false without librdmacm.
+// libraries checks that both libraries load. The driver is nil without libibverbs,
+// and hasCM is false without librdmacm.
 func (e *exam) libraries() (_ verbs.Driver, hasCM bool) {
 	driver, err := e.load()
 	switch {
@@ -54,19 +55,21 @@ func (e *exam) libraries() (_ verbs.Driver, hasCM bool) {
 		e.fail(checkLibraries, "", noLibrary(), err.Error())
 		return nil, false
 	}
-	// Its other errors come of what the later checks find.
+	// OpenCM's other errors have causes that the later checks find.
 	cm, err := driver.OpenCM()
 	if errors.As(err, new(*verbs.LoadError)) {
 		e.fail(checkLibraries, "", noLibrary(), err.Error())
 		return driver, false
-	} else if err == nil {
+	}
+	if err == nil {
 		_ = cm.Close()
 	}
 	e.pass(checkLibraries, "", "libibverbs and librdmacm are loaded")
 	return driver, true
 }
 
-// devices asks the kernel, since libibverbs leaves out those that it cannot use.
+// devices returns the devices to check. It asks the kernel, since libibverbs leaves
+// out those that it cannot use.
 func (e *exam) devices(driver verbs.Driver) []string {
 	names := e.list(sysDevices)
 	if len(names) == 0 && driver != nil {
@@ -94,7 +97,7 @@ func (e *exam) devices(driver verbs.Driver) []string {
 // permissions returns the devices whose files this process can open.
 func (e *exam) permissions(devices []string) (open []string) {
 	if !e.exists(sysDevices) {
-		return devices // Nothing says which file is whose.
+		return devices // Without /sys, nothing says which file belongs to which device.
 	}
 	files := map[string]string{}
 	for _, file := range e.list(sysVerbs) {

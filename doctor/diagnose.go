@@ -16,13 +16,13 @@ type diagnosis struct {
 	remedies []Remedy
 }
 
-// diagnose finds the cause of an error that no check saw coming.
+// diagnose finds the cause of an error that the earlier checks did not predict.
 func diagnose(err error) diagnosis {
 	why, memory := new(conn.FallbackError), new(rdma.MemoryError)
 	errors.As(err, &why)
 	switch {
 	case errors.As(err, &memory), why.Reason == conn.ReasonMemory:
-		// In a loopback the listener's error arrives as words alone.
+		// In a loopback the listener's error arrives only as text.
 		if strings.Contains(err.Error(), "locked-memory limit") {
 			return lockLimit()
 		}

@@ -35,7 +35,7 @@ const (
 	checkProof    = "proof"
 )
 
-// Run checks this host as a [conn.Transport] with cfg would meet it, and moves
+// Run checks what a [conn.Transport] with cfg would find on this host, and moves
 // checked data through each usable port. Unless peer is empty, it then tests the
 // path to that HOST:PORT, where "verbline pingpong --listen" or any other
 // verbline listener must be. That listener sees a connection that sends nothing.
@@ -52,7 +52,7 @@ func Run(ctx context.Context, cfg conn.Config, peer string) Report {
 	ports := e.survey()
 	works := e.loopback(ctx, ports)
 	if works {
-		e.excuse()
+		e.downgradeFailures()
 	}
 	if peer != "" {
 		works = e.path(ctx, peer, ports) && works
@@ -64,7 +64,7 @@ func Run(ctx context.Context, cfg conn.Config, peer string) Report {
 type machine struct {
 	os     string
 	root   fs.FS
-	access func(path string) error // opens a device file as the libraries would
+	access func(path string) error // It opens a device file as the libraries would.
 	load   func() (verbs.Driver, error)
 	host   *rdma.Host
 }
@@ -77,7 +77,7 @@ func access(path string) error {
 	return file.Close()
 }
 
-// An exam is one run.
+// An exam is the state of one call to Run.
 type exam struct {
 	machine
 	cfg      conn.Config
@@ -103,9 +103,9 @@ func (e *exam) fail(check, subject string, d diagnosis, summary string) {
 	e.findings = append(e.findings, Finding{check, subject, Failed, d.cause, summary, d.remedies})
 }
 
-// excuse turns failures into warnings once a port has worked: many a host has
-// another with no cable in it.
-func (e *exam) excuse() {
+// downgradeFailures turns failures into warnings once a port has worked, since many
+// hosts have another port with no cable in it.
+func (e *exam) downgradeFailures() {
 	for i := range e.findings {
 		if e.findings[i].Status == Failed {
 			e.findings[i].Status = Warning

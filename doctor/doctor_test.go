@@ -38,8 +38,8 @@ func (c corrupting) Read(p []byte) (int, error) {
 func TestLoopbackNoticesAChangedBit(t *testing.T) {
 	a, b := net.Pipe()
 	defer a.Close()
-	require.NoError(t, carry(a, b, 4096))
-	require.ErrorContains(t, carry(a, corrupting{b}, 4096), "changed")
+	require.NoError(t, sendAndCompare(a, b, 4096))
+	require.ErrorContains(t, sendAndCompare(a, corrupting{b}, 4096), "changed")
 }
 
 func TestReportPrintsSharedRemediesOnce(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 	"github.com/verbline/verbline/internal/size"
 )
 
-// loopbackWithin outlasts a handshake, which knows better why it failed.
+// loopbackWithin is longer than a handshake's own limit, whose error says more.
 const loopbackWithin = 30 * time.Second
 
 // loopbackSizes go eagerly and, where memory allows, by rendezvous.
@@ -60,8 +60,9 @@ func echo(ctx context.Context, cfg conn.Config) (info conn.Info, stats conn.Conn
 		return info, stats, err
 	}
 	for _, n := range loopbackSizes {
-		if err = carry(client, server, n); err == nil {
-			err = carry(server, client, n)
+		err = sendAndCompare(client, server, n)
+		if err == nil {
+			err = sendAndCompare(server, client, n)
 		}
 		if err != nil {
 			return info, stats, cmp.Or(ctx.Err(), err)
@@ -78,23 +79,26 @@ func connectToSelf(ctx context.Context, t *conn.Transport) (client, server net.C
 	l, err := t.Listen("tcp", "127.0.0.1:0")
 	if errors.As(err, new(*conn.FallbackError)) || ctx.Err() != nil {
 		return nil, nil, cmp.Or(err, ctx.Err())
-	} else if err != nil {
-		if l, err = t.Listen("tcp", "[::1]:0"); err != nil {
+	}
+	if err != nil {
+		l, err = t.Listen("tcp", "[::1]:0")
+		if err != nil {
 			return nil, nil, fmt.Errorf("%w: %w", errNoLoopback, err)
 		}
 	}
 	defer l.Close()
-	if client, err = t.DialContext(ctx, "tcp", l.Addr().String()); err != nil {
+	client, err = t.DialContext(ctx, "tcp", l.Addr().String())
+	if err != nil {
 		return nil, nil, err
 	}
 	server, err = l.Accept()
 	return client, server, err
 }
 
-// carry sends n random bytes, and compares what arrives.
-func carry(from, to net.Conn, n int) error {
+// sendAndCompare sends n random bytes, and compares what arrives.
+func sendAndCompare(from, to net.Conn, n int) error {
 	sent, got := make([]byte, n), make([]byte, n)
-	_, _ = rand.Read(sent) // Never fails.
+	_, _ = rand.Read(sent) // It never fails.
 	written := make(chan error, 1)
 	go func() {
 		_, err := from.Write(sent)

@@ -19,12 +19,12 @@ import (
 // answerWithin bounds the TCP connection, and then the answer to the hello.
 const answerWithin = 5 * time.Second
 
-var pathChecks = []string{checkTCP, checkHello, checkPeerRDMA, checkRoute, checkConnect, checkProof}
+var pathSteps = []string{checkTCP, checkHello, checkPeerRDMA, checkRoute, checkConnect, checkProof}
 
-// A visit tests the path to one peer. It connects twice: first by itself, to read
-// the offer, which needs no RDMA here; then through conn, so that the verdict is
-// the one that a program would get.
-type visit struct {
+// A pathCheck tests the path to one peer. It connects twice: first by itself, to
+// read the offer, which needs no RDMA here; then through conn, so that the verdict
+// is the one that a program would get.
+type pathCheck struct {
 	*exam
 	ctx   context.Context
 	peer  string
@@ -34,101 +34,102 @@ type visit struct {
 
 // path reports whether the path to peer was proved.
 func (e *exam) path(ctx context.Context, peer string, ports []port) bool {
-	v := visit{exam: e, ctx: ctx, peer: peer, ports: ports}
-	return v.greet() && v.readOffer() && v.dial()
+	p := pathCheck{exam: e, ctx: ctx, peer: peer, ports: ports}
+	return p.greet() && p.readOffer() && p.dial()
 }
 
 // stop fails a step, and skips those after it. It returns false.
-func (v *visit) stop(check string, d diagnosis, summary string) bool {
-	if v.ctx.Err() != nil {
-		d, summary = interrupted(), context.Cause(v.ctx).Error()
+func (p *pathCheck) stop(check string, d diagnosis, summary string) bool {
+	if p.ctx.Err() != nil {
+		d, summary = interrupted(), context.Cause(p.ctx).Error()
 	}
-	v.fail(check, v.peer, d, summary)
-	v.skip("the step "+check+" failed", pathChecks[slices.Index(pathChecks, check)+1:]...)
+	p.fail(check, p.peer, d, summary)
+	p.skip("the step "+check+" failed", pathSteps[slices.Index(pathSteps, check)+1:]...)
 	return false
 }
 
-func (v *visit) greet() bool {
-	ctx, cancel := context.WithTimeout(v.ctx, answerWithin)
+func (p *pathCheck) greet() bool {
+	ctx, cancel := context.WithTimeout(p.ctx, answerWithin)
 	defer cancel()
-	socket, err := cmp.Or(v.cfg.Dialer, new(net.Dialer)).DialContext(ctx, "tcp", v.peer)
+	socket, err := cmp.Or(p.cfg.Dialer, new(net.Dialer)).DialContext(ctx, "tcp", p.peer)
 	if err != nil {
-		return v.stop(checkTCP, noTCP(), err.Error())
+		return p.stop(checkTCP, noTCP(), err.Error())
 	}
 	defer socket.Close()
-	defer context.AfterFunc(v.ctx, func() { _ = socket.Close() })()
-	v.pass(checkTCP, v.peer, "connected from %s", socket.LocalAddr())
+	defer context.AfterFunc(p.ctx, func() { _ = socket.Close() })()
+	p.pass(checkTCP, p.peer, "connected from %s", socket.LocalAddr())
 
 	_ = socket.SetDeadline(time.Now().Add(answerWithin)) // On a closed socket the next call fails too.
-	side := handshake.Side{Settings: handshake.Settings{Strict: true, BypassProxy: v.cfg.BypassProxy}}
+	side := handshake.Side{Settings: handshake.Settings{Strict: true, BypassProxy: p.cfg.BypassProxy}}
 	lines := &handshake.Socket{Conn: socket, Dialler: true}
 	var line *wire.Line
-	if err = side.Hello(lines, handshake.Call{Local: handshake.AddrPort(socket.LocalAddr())}); err == nil {
+	err = side.Hello(lines, handshake.Call{Local: handshake.AddrPort(socket.LocalAddr())})
+	if err == nil {
 		line, err = lines.Receive()
 	}
 	switch {
 	case err != nil:
-		return v.stop(checkHello, plainPeer(), fmt.Sprintf("the server did not answer as verbline does: %v", err))
+		return p.stop(checkHello, plainPeer(), fmt.Sprintf("the server did not answer as verbline does: %v", err))
 	case line.Offer == nil:
-		return v.stop(checkHello, incompatible(), "the peer's answer is not an offer")
+		return p.stop(checkHello, incompatible(), "the peer's answer is not an offer")
 	}
-	v.offer = line.Offer
-	v.pass(checkHello, v.peer, "the peer speaks version %d of verbline's protocol", v.offer.Version)
+	p.offer = line.Offer
+	p.pass(checkHello, p.peer, "the peer speaks version %d of verbline's protocol", p.offer.Version)
 	return true
 }
 
-func (v *visit) readOffer() bool {
-	if r := v.offer.Refusal; r != nil {
-		return v.stop(checkPeerRDMA, refusedBy(conn.Reason(r.Code)), "the peer reports: "+wire.Printable([]byte(r.Text)))
+func (p *pathCheck) readOffer() bool {
+	if r := p.offer.Refusal; r != nil {
+		return p.stop(checkPeerRDMA, refusedBy(conn.Reason(r.Code)), "the peer reports: "+wire.Printable([]byte(r.Text)))
 	}
 	var ways []string
-	for _, e := range v.offer.Endpoints {
+	for _, e := range p.offer.Endpoints {
 		way := fmt.Sprintf("%s with MTU %d", wire.Printable([]byte(e.Addr.String())), e.MTU)
 		if e.IWARP {
 			way += " (iWARP)"
 		}
 		ways = append(ways, way)
 	}
-	for _, s := range v.offer.Sites {
+	for _, s := range p.offer.Sites {
 		ways = append(ways, fmt.Sprintf("LID %d with MTU %d", s.LID, s.MTU))
 	}
 	if len(ways) == 0 {
-		return v.stop(checkPeerRDMA, incompatible(), "the peer offers no way to reach it")
+		return p.stop(checkPeerRDMA, incompatible(), "the peer offers no way to reach it")
 	}
-	v.pass(checkPeerRDMA, v.peer, "it offers %s", strings.Join(ways, ", "))
+	p.pass(checkPeerRDMA, p.peer, "it offers %s", strings.Join(ways, ", "))
 	return true
 }
 
-func (v *visit) dial() bool {
-	if len(v.ports) == 0 {
-		v.skip("this host has no usable port", checkRoute, checkConnect, checkProof)
+func (p *pathCheck) dial() bool {
+	if len(p.ports) == 0 {
+		p.skip("this host has no usable port", checkRoute, checkConnect, checkProof)
 		return false
 	}
-	info, err := v.connect()
+	info, err := p.connect()
 	if err == nil {
-		v.pass(checkRoute, v.peer, "through %s:%d", info.Device, info.Port)
-		v.pass(checkConnect, v.peer, "the queue pairs are connected over %s", info.Protocol)
-		v.pass(checkProof, v.peer, "a message of several packets went each way, with an MTU of %d", info.MTU)
+		p.pass(checkRoute, p.peer, "through %s:%d", info.Device, info.Port)
+		p.pass(checkConnect, p.peer, "the queue pairs are connected over %s", info.Protocol)
+		p.pass(checkProof, p.peer, "a message of several packets went each way, with an MTU of %d", info.MTU)
 		return true
 	}
 
-	check, d, summary := v.blame(err)
+	check, d, summary := p.blame(err)
 	if check != checkRoute {
-		v.pass(checkRoute, v.peer, "an RDMA device leads to the peer")
+		p.pass(checkRoute, p.peer, "an RDMA device leads to the peer")
 	}
 	if check == checkProof {
-		v.pass(checkConnect, v.peer, "the queue pairs are connected")
+		p.pass(checkConnect, p.peer, "the queue pairs are connected")
 	}
-	return v.stop(check, d, summary)
+	return p.stop(check, d, summary)
 }
 
-func (v *visit) connect() (conn.Info, error) {
-	t, err := conn.NewTransport(v.cfg)
+func (p *pathCheck) connect() (conn.Info, error) {
+	t, err := conn.NewTransport(p.cfg)
 	if err != nil {
 		return conn.Info{}, err
 	}
 	defer t.Close()
-	c, err := t.DialContext(v.ctx, "tcp", v.peer)
+	c, err := t.DialContext(p.ctx, "tcp", p.peer)
 	if err != nil {
 		return conn.Info{}, err
 	}
@@ -138,14 +139,14 @@ func (v *visit) connect() (conn.Info, error) {
 
 // blame returns the step at which a dial failed, and the likeliest cause. Where
 // the error does not show that a step was passed, the earlier one is blamed.
-func (v *visit) blame(err error) (check string, _ diagnosis, summary string) {
+func (p *pathCheck) blame(err error) (check string, _ diagnosis, summary string) {
 	why, op, failed := new(conn.FallbackError), new(rdma.OpError), new(rdma.CompletionError)
 	errors.As(err, &why)
 	errors.As(err, &op)
 	summary = describe(err)
 	protocol := func(device string) string {
 		// A peer's error names no device of this host's.
-		return v.ports[max(slices.IndexFunc(v.ports, func(p port) bool { return p.Device == device }), 0)].protocol
+		return p.ports[max(slices.IndexFunc(p.ports, func(own port) bool { return own.Device == device }), 0)].protocol
 	}
 
 	switch {
@@ -168,10 +169,10 @@ func (v *visit) blame(err error) (check string, _ diagnosis, summary string) {
 		return checkProof, pathMTU(), "small packets pass and large ones do not, so a hop's MTU is probably too small: " + summary
 
 	case protocol(op.Device) == iWARP:
-		i := slices.IndexFunc(v.offer.Endpoints, func(e wire.Endpoint) bool { return e.IWARP })
+		i := slices.IndexFunc(p.offer.Endpoints, func(e wire.Endpoint) bool { return e.IWARP })
 		if i >= 0 {
 			return checkConnect, iwarpBlocked(), fmt.Sprintf(
-				"the listener's port answers and its RDMA port does not, so a firewall probably blocks TCP %d: %s", v.offer.Endpoints[i].Addr.Port(), summary)
+				"the listener's port answers and its RDMA port does not, so a firewall probably blocks TCP %d: %s", p.offer.Endpoints[i].Addr.Port(), summary)
 		}
 	case protocol(op.Device) == roce && errors.Is(err, rdma.ErrUnreachable):
 		return checkConnect, roceBlocked(), "TCP reaches the peer and RoCE does not, so a firewall probably drops UDP 4791: " + summary

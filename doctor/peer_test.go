@@ -72,7 +72,7 @@ func TestPathIsTestedAsFarAsItGoesWithoutADevice(t *testing.T) {
 	} {
 		var e exam
 		assert.False(t, e.path(t.Context(), c.address, nil))
-		assert.Len(t, e.findings, len(pathChecks))
+		assert.Len(t, e.findings, len(pathSteps))
 		assert.Equal(t, c.want, complaints(e.findings))
 		assert.Contains(t, Report{Findings: e.findings}.String(), c.says)
 	}
@@ -90,7 +90,7 @@ func TestContextEndsTheWaitForASilentPeer(t *testing.T) {
 }
 
 func TestFailedDialIsBlamedOnItsStep(t *testing.T) {
-	v := visit{offer: anOffer, ports: []port{
+	v := pathCheck{offer: anOffer, ports: []port{
 		{Selector: rdma.Selector{Device: "r"}, protocol: roce},
 		{Selector: rdma.Selector{Device: "w"}, protocol: iWARP},
 		{Selector: rdma.Selector{Device: "b"}, protocol: infiniBand},

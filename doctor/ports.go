@@ -12,7 +12,7 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// Protocols. Which version of RoCE is used depends on the route, not the port.
+// These are a port's protocols. The version of RoCE depends on the route, not the port.
 const (
 	roce       = "RoCE"
 	iWARP      = "iWARP"
@@ -30,7 +30,7 @@ const (
 	ampleLockLimit = 8 << 20
 )
 
-// A port is one that is active.
+// A port is an active port, with what the later checks need to know of it.
 type port struct {
 	rdma.Selector
 	protocol string
@@ -119,7 +119,7 @@ func (e *exam) addresses(ports []port, hasCM bool) []port {
 	})
 }
 
-// addressesOf finds them as a listener does.
+// addressesOf finds p's addresses as a listener does.
 func (e *exam) addressesOf(p port) (addrs []string, err error) {
 	l := e.host.Listen(0, rdma.Options{Selector: p.Selector}, (*rdma.Request).Reject)
 	defer l.Close()

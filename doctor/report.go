@@ -14,18 +14,18 @@ type Report struct {
 	OK bool `json:"ok"`
 
 	// Findings are in the order of the checks, so the first that failed is the
-	// one to fix first. Some have failed exactly if OK is false.
+	// one to fix first. At least one has failed if OK is false, and none otherwise.
 	Findings []Finding `json:"findings"`
 }
 
 // A Finding is the outcome of one check on one subject.
 type Finding struct {
-	Check    string   `json:"check"`             // such as "ports"
-	Subject  string   `json:"subject,omitempty"` // a device, a port such as "rxe0:1", a file or the peer
-	Status   Status   `json:"status"`
-	Cause    string   `json:"cause,omitempty"` // of a warning or a failure, such as "port_down"
-	Summary  string   `json:"summary"`
-	Remedies []Remedy `json:"remedies,omitempty"` // a warning or a failure has at least one
+	Check    string   `json:"check"`              // Check names the check, such as "ports".
+	Subject  string   `json:"subject,omitempty"`  // Subject is a device, a port such as "rxe0:1", a file or the peer.
+	Status   Status   `json:"status"`             // Status says how the check went.
+	Cause    string   `json:"cause,omitempty"`    // Cause names the cause of a warning or a failure, such as "port_down".
+	Summary  string   `json:"summary"`            // Summary says what was found, for a person to read.
+	Remedies []Remedy `json:"remedies,omitempty"` // Remedies say what to do. A warning or a failure has at least one.
 }
 
 // A Status says how a check went.
@@ -33,16 +33,16 @@ type Status string
 
 // The statuses.
 const (
-	Passed  Status = "ok"
-	Warning Status = "warning" // something is amiss that does not by itself stop RDMA
-	Failed  Status = "failed"
-	Skipped Status = "skipped" // an earlier failure leaves nothing to check
+	Passed  Status = "ok"      // Nothing is wrong.
+	Warning Status = "warning" // Something is wrong that does not by itself stop RDMA.
+	Failed  Status = "failed"  // Something stops RDMA from working.
+	Skipped Status = "skipped" // An earlier failure leaves nothing to check.
 )
 
 // A Remedy is what to do about a finding, for one way of running a program.
 type Remedy struct {
-	Where string `json:"where"` // "shell", "systemd", "docker" or "kubernetes"
-	Text  string `json:"text"`  // may have several lines
+	Where string `json:"where"` // Where is "shell", "systemd", "docker" or "kubernetes".
+	Text  string `json:"text"`  // Text says what to do there, and may have several lines.
 }
 
 // String returns the report as "verbline doctor" prints it.

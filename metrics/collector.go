@@ -57,7 +57,7 @@ var all = []metric{
 			put(int64(s.RDMAConns), "rdma")
 			put(int64(s.TCPConns), "tcp")
 		}},
-	{describe("verbline_connections_opened_total", "Connections that were opened, by what they began on.", "transport"),
+	{describe("verbline_connections_opened_total", "Connections that were opened, by what carried them at first.", "transport"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) {
 			var onTCP int64
 			for _, n := range s.Fallbacks {
@@ -66,7 +66,7 @@ var all = []metric{
 			put(s.RDMAOpened, "rdma")
 			put(onTCP, "tcp")
 		}},
-	{describe("verbline_fallbacks_total", "Connections that began on TCP.", "reason"),
+	{describe("verbline_fallbacks_total", "Connections that fell back to TCP.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Fallbacks, put) }},
 	{describe("verbline_failovers_total", "Moves from RDMA to TCP in mid-stream.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Failovers, put) }},
@@ -105,8 +105,8 @@ func byProtocol(s *conn.Stats) map[string]conn.Traffic {
 	}
 }
 
-// noEvents starts every series at zero: rate and increase miss the event with
-// which a series first appears, and the first failover is the one to hear of.
+// noEvents starts every series at zero. Prometheus's rate and increase miss the event
+// with which a series first appears, and so would hide the first failover.
 var noEvents = map[conn.Reason]int64{
 	conn.ReasonDisabled: 0, conn.ReasonNoLibrary: 0, conn.ReasonNoDevice: 0, conn.ReasonPortDown: 0,
 	conn.ReasonNoRoute: 0, conn.ReasonMemory: 0, conn.ReasonDevice: 0, conn.ReasonPath: 0,

@@ -17,7 +17,7 @@ type server struct {
 	stop     context.CancelFunc
 	serving  sync.WaitGroup
 
-	mu    sync.Mutex // between stores; lookups take no lock
+	mu    sync.Mutex // It orders the stores. Lookups take no lock.
 	table conn.Buffer
 }
 

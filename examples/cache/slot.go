@@ -13,7 +13,7 @@ import (
 const (
 	slotSize = 1024
 	slotHead = 8 + 2 + 2
-	maxEntry = slotSize - slotHead // a key and its value together
+	maxEntry = slotSize - slotHead // It bounds a key and its value together.
 )
 
 var crc = crc64.MakeTable(crc64.ECMA)

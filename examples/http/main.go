@@ -24,7 +24,7 @@ func main() {
 }
 
 func run(out io.Writer) error {
-	l, err := conn.Listen("tcp", "127.0.0.1:0") // in place of net.Listen
+	l, err := conn.Listen("tcp", "127.0.0.1:0") // This replaces net.Listen.
 	if err != nil {
 		return err
 	}
@@ -32,7 +32,7 @@ func run(out io.Writer) error {
 	defer server.Close()
 	go func() { _ = server.Serve(l) }() // It ends with Close.
 
-	transport := &http.Transport{DialContext: conn.DialContext} // in place of a net.Dialer's
+	transport := &http.Transport{DialContext: conn.DialContext} // This replaces a net.Dialer.
 	defer transport.CloseIdleConnections()
 	resp, err := (&http.Client{Transport: transport}).Get("http://" + l.Addr().String())
 	if err != nil {

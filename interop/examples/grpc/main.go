@@ -29,7 +29,7 @@ func main() {
 }
 
 func run(out io.Writer) error {
-	l, err := conn.Listen("tcp", "127.0.0.1:0") // in place of net.Listen
+	l, err := conn.Listen("tcp", "127.0.0.1:0") // This replaces net.Listen.
 	if err != nil {
 		return err
 	}
@@ -55,7 +55,7 @@ func run(out io.Writer) error {
 }
 
 // report prints each call's transport. gRPC hides the connection, so it is found
-// by the peer's address, which takes a look at every open one.
+// by the peer's address, in a search of every open connection.
 func report(out io.Writer) grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, req any, call *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 		caller, _ := peer.FromContext(ctx)
