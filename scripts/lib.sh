@@ -67,3 +67,10 @@ missing_libraries() { [[ $(ldconfig -p) == *librdmacm.so.1* && -d /etc/libibverb
 host_devices() {
   { grep -sl ': ACTIVE$' /sys/class/infiniband/*/ports/*/state || true; } | cut -d/ -f5 | uniq | paste -sd,
 }
+
+# Prints the name and commit of each release that today's code must stay compatible with.
+releases() {
+  local list=$root/internal/compat/releases.txt
+  ! grep -Ev '^(#.*|[a-z0-9.-]+ [0-9a-f]{40})?$' "$list" >&2 || die "each line of $list needs a name and a full commit hash"
+  grep '^[^#]' "$list" || die "$list names no release"
+}
