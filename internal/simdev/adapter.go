@@ -15,10 +15,10 @@ type adapter struct {
 	name    string
 	lid     uint16
 	addrs   []netip.Addr
-	gids    [gidTableLen]verbs.GIDEntry // a zero entry is a hole
+	gids    [gidTableLen]verbs.GIDEntry // A zero entry is a hole.
 	state   verbs.PortState
 	removed bool
-	idleAt  instant // when it will have sent all that it was given
+	idleAt  instant // By then it will have sent all that it was given.
 
 	devices []*device
 	qps     map[uint32]*qp
@@ -33,7 +33,7 @@ const (
 	fullMember  = 0x8000
 )
 
-// Two of the three documentation networks: test machines often use the first.
+// These are two of the three documentation networks. Test machines often use the other.
 var networks = [...][3]byte{{198, 51, 100}, {203, 0, 113}}
 
 func newAdapter(h *Host, name string, p Profile) *adapter {
@@ -46,7 +46,8 @@ func newAdapter(h *Host, name string, p Profile) *adapter {
 		Profile: p, host: h, name: name, lid: uint16(n + 1), state: verbs.PortActive,
 		qps: make(map[uint32]*qp), ids: make(map[uint32]*id),
 	}
-	if a.PKeys = slices.Clone(p.PKeys); a.PKeys == nil {
+	a.PKeys = slices.Clone(p.PKeys)
+	if a.PKeys == nil {
 		a.PKeys = []uint16{defaultPKey}
 	}
 	f.adapters = append(f.adapters, a)
@@ -84,12 +85,12 @@ func (a *adapter) String() string { return a.host.String() + " " + a.name }
 
 func (a *adapter) up() bool { return a.state == verbs.PortActive && !a.removed }
 
-// routes reports whether IP packets pass between the two.
+// routes reports whether IP packets pass between a and b.
 func (a *adapter) routes(b *adapter) bool {
 	return a.Network == b.Network && a.InfiniBand == b.InfiniBand
 }
 
-// speaks reports whether RDMA passes too.
+// speaks reports whether RDMA passes between a and b.
 func (a *adapter) speaks(b *adapter) bool { return a.routes(b) && a.IWARP == b.IWARP }
 
 // addrFor returns the adapter's address in dst's family, or the zero Addr.

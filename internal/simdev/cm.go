@@ -20,7 +20,7 @@ type cm struct {
 
 type cmEvent struct {
 	verbs.CMEvent
-	about *id // for a request, the new id
+	about *id // For a connection request, this is the new id.
 }
 
 // OpenCM implements [verbs.Driver].
@@ -92,7 +92,8 @@ func (c *cm) NextEvent() (verbs.CMEvent, error) {
 // dropRequests turns away a listener's requests that nobody has seen.
 func (c *cm) dropRequests(listener *id) {
 	for range c.events.Len() {
-		if e := c.events.Pop(); e.about.owned || e.about.listener != listener {
+		e := c.events.Pop()
+		if e.about.owned || e.about.listener != listener {
 			c.events.Push(e)
 		} else {
 			e.about.destroy()
@@ -104,7 +105,7 @@ func (c *cm) dropRequests(listener *id) {
 func (c *cm) Rescan() {
 	c.f.mu.Lock()
 	defer c.f.unlock()
-	_ = c.usable(c, "Rescan") // the violation is all that can be reported
+	_ = c.usable(c, "Rescan") // Rescan returns no error, so only the violation is recorded.
 }
 
 func (c *cm) Close() error {

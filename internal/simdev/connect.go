@@ -10,7 +10,7 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// The private data that InfiniBand and RoCE carry. iWARP is held to it too.
+// InfiniBand and RoCE carry this much private data. iWARP is held to it too.
 const (
 	connectDataLen = 56
 	acceptDataLen  = 196
@@ -24,7 +24,7 @@ const (
 
 const ackTimeout = 17
 
-// QPAttr follows the kernel in what is easy to miss. Before Connect, INIT grants
+// QPAttr follows the kernel in what is easy to miss. Before Connect, INIT allows
 // no remote access. Read depths and rnr_retry are what the peer sent, which may
 // be more than this device can do.
 func (i *id) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPMask, error) {
@@ -116,8 +116,9 @@ func (i *id) offer(p verbs.ConnParam, dataLen int) (verbs.ConnParam, error) {
 	return p, nil
 }
 
-// hear keeps the peer's parameters, less the bytes that the event gives away.
-func (i *id) hear(p verbs.ConnParam) {
+// keepPeerParam stores the peer's parameters, without the private data, which belongs
+// to the event's receiver.
+func (i *id) keepPeerParam(p verbs.ConnParam) {
 	p.PrivateData = nil
 	i.theirs = p
 }
@@ -148,7 +149,7 @@ func (i *id) requestArrives(p verbs.ConnParam) {
 		return
 	}
 	l := i.findListener(a.host)
-	if l == nil || a.IWARP && l.room <= 0 { // the others try again until there is room
+	if l == nil || a.IWARP && l.room <= 0 { // Other transports retry until the backlog has room.
 		i.f.transmit(func() { i.end(i.rejection(rejectNoListener)) })
 		return
 	}
@@ -160,7 +161,7 @@ func (i *id) requestArrives(p verbs.ConnParam) {
 	if a.IWARP {
 		n.class = cmp.Or(l.tos, i.class)
 	}
-	n.hear(p)
+	n.keepPeerParam(p)
 	n.peer, i.peer = i, n
 	l.cm.add(verbs.CMEvent{Type: verbs.CMConnectRequest, Tag: l.Tag(), NewID: n, Param: p}, n)
 }
@@ -196,9 +197,9 @@ func (i *id) responseArrives(p verbs.ConnParam) {
 	if i.ended || i.removed {
 		return
 	}
-	i.hear(p)
+	i.keepPeerParam(p)
 	if i.a.IWARP {
-		if other := i.peer.qp; other.id == i.peer { // or it has gone since Accept
+		if other := i.peer.qp; other.id == i.peer { // Otherwise it has gone since Accept.
 			i.qp.peer, other.peer = other, i.qp
 		}
 		i.startIWARP(p)
@@ -214,7 +215,7 @@ func (i *id) startIWARP(p verbs.ConnParam) {
 	attr.State, attr.Access = verbs.StateRTS, verbs.RemoteWrite|verbs.RemoteRead
 	attr.MaxReadsIn, attr.MaxReadsOut = i.mine.ReadsIn, i.mine.ReadsOut
 	attr.MTU, attr.Path.TrafficClass = i.a.MTU, i.class
-	i.qp.mustYield = i.listener != nil
+	i.qp.waitsForDialler = i.listener != nil
 	i.state = connected
 	i.report(verbs.CMEvent{Type: verbs.CMEstablished, Param: p})
 }
@@ -258,13 +259,14 @@ func (i *id) Disconnect() error {
 	if i.state != connected && i.state != accepted {
 		return syscall.EINVAL
 	}
-	if i.hangUp() {
+	wasLive := i.hangUp()
+	if wasLive {
 		i.f.transmit(func() { i.report(verbs.CMEvent{Type: verbs.CMDisconnected}) })
 	}
 	return nil
 }
 
-// hangUp ends i's connection and tells the peer, unless there is none to end.
+// hangUp ends i's connection and tells the peer. It reports whether there was one.
 func (i *id) hangUp() bool {
 	if i.ended || i.state < connecting {
 		return false
@@ -272,7 +274,7 @@ func (i *id) hangUp() bool {
 	i.ended = true
 	i.f.transmit(func() {
 		if i.peer != nil {
-			i.peer.end(i.peer.farewell())
+			i.peer.end(i.peer.endEvent())
 		}
 	})
 	return true
@@ -280,8 +282,9 @@ func (i *id) hangUp() bool {
 
 // lostQP ends an iWARP connection whose queue pair has failed or gone.
 func (i *id) lostQP() {
-	if i.hangUp() && !i.removed {
-		i.report(i.farewell())
+	wasLive := i.hangUp()
+	if wasLive && !i.removed {
+		i.report(i.endEvent())
 	}
 }
 
@@ -301,7 +304,8 @@ func (i *id) failQP() {
 	}
 }
 
-func (i *id) farewell() verbs.CMEvent {
+// endEvent returns the event that tells i's owner that the peer has hung up.
+func (i *id) endEvent() verbs.CMEvent {
 	if i.state == connected {
 		return verbs.CMEvent{Type: verbs.CMDisconnected}
 	}

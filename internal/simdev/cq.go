@@ -20,8 +20,8 @@ type cq struct {
 	qps         []*qp
 	entries     fifo.Queue[entry]
 	ready       sync.Cond
-	pollers     atomic.Int32 // counted outside the lock, which would hide an overlap
-	interrupts  int          // so that a Wait sees one that Resume has already undone
+	pollers     atomic.Int32 // It is counted outside the lock, which would hide an overlap.
+	interrupts  int          // With this count, Wait sees an Interrupt that Resume has already undone.
 	interrupted bool
 	overrun     bool
 }
@@ -29,12 +29,12 @@ type cq struct {
 type entry struct {
 	id     uint64
 	qp     *qp
-	seq    uint64 // a send's place in its queue's history, from 1; 0 for a receive
+	seq    uint64 // Sends are numbered from 1 on each queue pair. A receive has 0.
 	status verbs.Status
 	size   uint32
 }
 
-// garbageLen stands in a completion whose Len means nothing.
+// garbageLen is the Len of a failed completion, to catch a caller that trusts it.
 const garbageLen = 0xdeadbeef
 
 func (d *device) NewCQ(depth int, tag uint64) (verbs.CQ, error) {
@@ -60,7 +60,8 @@ func (d *device) NewCQ(depth int, tag uint64) (verbs.CQ, error) {
 
 func (c *cq) String() string { return fmt.Sprintf("%v CQ tagged %d", c.d, c.tag) }
 
-// add may fail any queue pair of c, so a caller's own state must be in order.
+// add queues a completion. An overrun fails every queue pair of c, so the caller's own
+// state must be consistent.
 func (c *cq) add(e entry) {
 	if c.overrun {
 		return
@@ -81,7 +82,8 @@ func (c *cq) add(e entry) {
 // scrub drops q's completions.
 func (c *cq) scrub(q *qp) {
 	for range c.entries.Len() {
-		if e := c.entries.Pop(); e.qp != q {
+		e := c.entries.Pop()
+		if e.qp != q {
 			c.entries.Push(e)
 		}
 	}

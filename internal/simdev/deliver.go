@@ -7,7 +7,7 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// run carries r out, unless nothing answers it.
+// run carries r out. answered is false if the request would be lost on the way.
 func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 	switch {
 	case r.status != verbs.Success:
@@ -27,7 +27,7 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 			from = p
 		}
 		if min(size, from.attr.MTU) > min(q.d.a.MTU, p.d.a.MTU) {
-			return 0, false // a port drops the packets
+			return 0, false // A port drops packets of that size.
 		}
 		if q.attr.MTU != p.attr.MTU && size > min(q.attr.MTU, p.attr.MTU) {
 			p.abort(verbs.EventQPRequestError)
@@ -35,10 +35,10 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 		}
 	}
 	r.onWire = true
-	if !p.heard && p.attr.State == verbs.StateRTR {
+	if !p.gotPacket && p.attr.State == verbs.StateRTR {
 		p.d.raise(verbs.EventCommEstablished, p.tag)
 	}
-	p.heard = true
+	p.gotPacket = true
 	if r.Op == verbs.OpSend {
 		return p.receive(r.data), true
 	}
@@ -149,7 +149,7 @@ func (q *qp) serve(r *request) verbs.Status {
 		return verbs.RemoteInvalidRequest
 	}
 	if r.Len == 0 {
-		return verbs.Success // no key is checked
+		return verbs.Success // No key is checked for an empty request.
 	}
 	mem := q.exposed(&r.Send, need)
 	switch {

@@ -61,11 +61,11 @@ func (h *Host) Open(name string) (verbs.Device, error) {
 func (d *device) String() string { return d.a.String() }
 
 // begin starts a call that needs the device to be there.
-func (d *device) begin(c call, habit syscall.Errno) error {
+func (d *device) begin(c call, usualErrno syscall.Errno) error {
 	if err := d.usable(d, c.String()); err != nil {
 		return err
 	}
-	if err := d.a.host.faults.check(c, habit); err != nil {
+	if err := d.a.host.faults.check(c, usualErrno); err != nil {
 		return err
 	}
 	if d.removed {
@@ -111,7 +111,7 @@ func (d *device) Port(num uint8) (verbs.PortAttr, error) {
 	}
 	switch {
 	case a.IWARP:
-		attr.LID = 1 // as irdma does: a LID is no proof of InfiniBand
+		attr.LID = 1 // irdma reports one too, so a LID is no proof of InfiniBand.
 	case a.InfiniBand && a.state >= verbs.PortArmed:
 		attr.LID = a.lid
 	}

@@ -1,5 +1,5 @@
 // Package simdev is a simulated RDMA stack for tests and benchmarks. It
-// enforces what hardware enforces and software devices forgive.
+// enforces the rules that hardware enforces and software devices do not.
 //
 // Make a [Fabric], and on it a [Host] for each process: a Host is a
 // [verbs.Driver], with a device for each [Profile] it was given. Misuse fails

@@ -16,23 +16,23 @@ const maxViolations = 1000
 
 // A Fabric joins hosts. It and they are safe for concurrent use.
 type Fabric struct {
-	mu sync.Mutex // guards everything reachable from the fabric
+	mu sync.Mutex // It guards everything that can be reached from the fabric.
 
-	adapters   []*adapter // by LID, less one
+	adapters   []*adapter // An adapter's index is its LID minus one.
 	byAddr     map[netip.Addr]*adapter
 	hosts      int
-	serial     uint32 // numbers queue pairs and ids
+	serial     uint32 // It numbers queue pairs and ids.
 	violations []string
 
 	link      Link
-	paced     bool // the link takes time
+	paced     bool // The link has latency, jitter or a limited rate.
 	retryTime time.Duration
 	origin    time.Time
 	jitter    *rand.Rand
 
 	path    pathState
 	control fifo.Queue[message]
-	stalled []*qp // waiting for an answer that a change could bring
+	stalled []*qp // These wait for an answer, and are retried when the fabric changes.
 
 	requests       int
 	breakAt        int
@@ -52,7 +52,7 @@ func NewFabric() *Fabric {
 	return &Fabric{
 		byAddr:    make(map[netip.Addr]*adapter),
 		retryTime: 50 * time.Millisecond,
-		jitter:    rand.New(rand.NewPCG(1, 1)), //nolint:gosec // runs must repeat
+		jitter:    rand.New(rand.NewPCG(1, 1)), //nolint:gosec // Runs must be repeatable.
 	}
 }
 

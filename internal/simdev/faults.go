@@ -93,14 +93,14 @@ type rule struct {
 	times int
 }
 
-// check counts a call and returns the fault that is due, if any. habit is how
-// such a call usually fails.
-func (s *faults) check(c call, habit syscall.Errno) error {
+// check counts a call and returns the fault that is due, if any. A fault that names
+// no error of its own returns usualErrno.
+func (s *faults) check(c call, usualErrno syscall.Errno) error {
 	s.total++
 	s.counts[c]++
 	if s.total == s.failAt {
 		s.failed = c.String()
-		return habit
+		return usualErrno
 	}
 	r := s.rules[c]
 	if r == nil || r.times == 0 {
@@ -110,7 +110,7 @@ func (s *faults) check(c call, habit syscall.Errno) error {
 		r.times--
 	}
 	if r.err == nil {
-		return habit
+		return usualErrno
 	}
 	return r.err
 }

@@ -31,7 +31,7 @@ var _ verbs.Driver = (*Host)(nil)
 type Live struct {
 	Devices, CMs, IDs, CQs, QPs, Regions, Windows int
 
-	Pinned int64 // by those objects alone
+	Pinned int64 // Pinned counts the bytes that those objects pin.
 }
 
 // NewHost adds a host with a device for each profile, and no memory limits. A

@@ -19,10 +19,10 @@ const (
 	listening
 	addrResolved
 	routeResolved
-	connecting // the dialler has sent its request
-	responded  // and has the answer
-	requested  // the listener has a request
-	accepted   // and has answered
+	connecting // The dialler has sent its request.
+	responded  // The dialler has the answer.
+	requested  // The listener has a request.
+	accepted   // The listener has answered.
 	connected
 )
 
@@ -36,12 +36,12 @@ type id struct {
 	cm      *cm
 	tag     uint32
 	state   idState
-	owned   bool // the caller has been given it
-	ended   bool // its connection is over, whatever state it reached
+	owned   bool // The caller has been given it, and must close it.
+	ended   bool // Its connection is over, whatever state it reached.
 	removed bool
 	tos     uint8
-	class   uint8 // the traffic class of its route
-	room    int   // what is left of a listener's backlog
+	class   uint8 // This is the traffic class of its route.
+	room    int   // A listener's backlog has this many places left.
 
 	a             *adapter
 	local, remote netip.AddrPort
@@ -49,7 +49,7 @@ type id struct {
 
 	listener, peer *id
 	qp             *qp
-	mine, theirs   verbs.ConnParam // both from this side's point of view
+	mine, theirs   verbs.ConnParam // Both are from this side's point of view.
 }
 
 const (
@@ -80,11 +80,11 @@ func (i *id) LocalAddr() netip.AddrPort {
 }
 
 // begin starts a call that needs one of the given states, if any are given.
-func (i *id) begin(c call, habit syscall.Errno, states ...idState) error {
+func (i *id) begin(c call, usualErrno syscall.Errno, states ...idState) error {
 	if err := i.usable(i, c.String()); err != nil {
 		return err
 	}
-	if err := i.cm.host.faults.check(c, habit); err != nil {
+	if err := i.cm.host.faults.check(c, usualErrno); err != nil {
 		return err
 	}
 	switch {
@@ -92,7 +92,7 @@ func (i *id) begin(c call, habit syscall.Errno, states ...idState) error {
 		return syscall.ENODEV
 	case states == nil:
 	case i.ended:
-		return syscall.EINVAL // not misuse: the peer may leave at any moment
+		return syscall.EINVAL // This is not misuse, since the peer may leave at any moment.
 	case !slices.Contains(states, i.state):
 		return i.misuse(i, syscall.EINVAL, fmt.Sprintf("%v in state %q", c, idStateNames[i.state]))
 	}
@@ -136,7 +136,8 @@ func (i *id) bind(addr netip.Addr, port uint16) error {
 		return syscall.ENODEV
 	}
 	if port == 0 {
-		if port = h.freePort(); port == 0 {
+		port = h.freePort()
+		if port == 0 {
 			return syscall.EADDRNOTAVAIL
 		}
 	}
@@ -156,7 +157,7 @@ func (i *id) bind(addr netip.Addr, port uint16) error {
 	return nil
 }
 
-// covers reports whether wildcard is one, and takes in addr.
+// covers reports whether wildcard is a wildcard address that includes addr.
 func covers(wildcard, addr netip.Addr) bool {
 	return wildcard.IsUnspecified() && (wildcard.Is6() || addr.Is4())
 }
@@ -259,7 +260,8 @@ func (i *id) Close() error {
 		i.cm.dropRequests(i)
 	}
 	h, port := i.cm.host, i.local.Port()
-	if h.ports[port] = slices.DeleteFunc(h.ports[port], func(o *id) bool { return o == i }); len(h.ports[port]) == 0 {
+	h.ports[port] = slices.DeleteFunc(h.ports[port], func(o *id) bool { return o == i })
+	if len(h.ports[port]) == 0 {
 		delete(h.ports, port)
 	}
 	i.cm.ids--

@@ -8,12 +8,12 @@ import "time"
 // Otherwise each queue pair's requests arrive in order, their source is read on
 // arrival unless they are inline, and they complete one Latency after that.
 type Link struct {
-	Latency       time.Duration // one way
-	Jitter        time.Duration // each request takes up to this much longer
-	BitsPerSecond int64         // of payload, out of each device; 0 is unlimited
+	Latency       time.Duration // Latency is the time one way.
+	Jitter        time.Duration // Each request takes up to this much longer.
+	BitsPerSecond int64         // Each device sends payload at this rate. Zero is unlimited.
 
-	RegisterBase    time.Duration // what each Register call takes
-	RegisterPerByte float64       // and in addition, in nanoseconds
+	RegisterBase    time.Duration // Each Register call takes this long.
+	RegisterPerByte float64       // Each byte adds this many nanoseconds to it.
 }
 
 // SetLink applies to whatever is posted from now on.
@@ -85,7 +85,7 @@ func (f *Fabric) receive() {
 	}
 }
 
-// unlock ends every call, and is where its messages leave.
+// unlock ends every call. It first delivers the control messages that are due.
 func (f *Fabric) unlock() {
 	if f.control.Len() > 0 {
 		f.receive()

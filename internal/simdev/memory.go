@@ -52,7 +52,7 @@ func wholePages(addr uint64, size int) int64 {
 // its low byte, how often the row was used, so that a stale key misses.
 type keyTable struct {
 	rows []keyRow
-	free fifo.Queue[uint32] // keys given back
+	free fifo.Queue[uint32] // These keys were given back, and their rows can be reused.
 }
 
 type keyRow struct {
@@ -97,7 +97,7 @@ type region struct {
 	base     uint64
 	key      uint32
 	access   verbs.Access
-	requests int // posted and not yet completed
+	requests int // This many requests that use it are posted and not yet completed.
 	windows  int
 }
 

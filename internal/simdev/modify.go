@@ -7,7 +7,7 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// What each step needs besides the state.
+// Each transition needs these attributes besides the state.
 const (
 	initMask = verbs.MaskAccess | verbs.MaskPKeyIndex | verbs.MaskPort
 	rtrMask  = verbs.MaskPath | verbs.MaskMTU | verbs.MaskDestQP | verbs.MaskRecvPSN |
@@ -75,7 +75,7 @@ func (q *qp) Modify(attr *verbs.QPAttr, mask verbs.QPMask) error {
 	case mask == 0:
 		return nil
 	case q.dead() && (!ending || mask&verbs.MaskState == 0):
-		return syscall.EINVAL // not misuse: the error may have come at any moment
+		return syscall.EINVAL // This is not misuse, since the error may have come at any moment.
 	}
 	problem := q.checkMask(next.State, mask&^verbs.MaskState)
 	if problem == "" {

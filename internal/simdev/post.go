@@ -13,20 +13,20 @@ const opBind verbs.Opcode = 8
 type receive struct {
 	id, addr uint64
 	size     uint32
-	region   *region // nil if the buffer is empty or was refused
+	region   *region // It is nil if the buffer is empty or was refused.
 }
 
 // A request is an entry of the send queue.
 type request struct {
 	verbs.Send
-	seq    uint64
-	data   []byte  // the local buffer, or the inline bytes
-	region *region // which data lies in
-	window *window
-	due    instant // of its arrival and, once delivered, of its answer
-	status verbs.Status
-	onWire bool // it was delivered, and its answer needs the path
-	doomed bool // it will be delivered, and its answer lost
+	seq         uint64
+	data        []byte  // This is the local buffer, or the inline bytes.
+	region      *region // Unless it is inline, data lies in this region.
+	window      *window
+	due         instant // It arrives then. Once it is delivered, this is when its answer arrives.
+	status      verbs.Status
+	onWire      bool // It was delivered, and its answer needs the path.
+	losesAnswer bool // It will be delivered, and its answer lost.
 }
 
 func (q *qp) enter() {
@@ -108,7 +108,7 @@ func (q *qp) postSend(s *verbs.Send, inline []byte) error {
 	}
 	switch {
 	case q.dead():
-	case q.mustYield && !q.heard:
+	case q.waitsForDialler && !q.gotPacket:
 		q.refuse(r, verbs.LocalOperationError, "on iWARP the dialler must send first")
 	case s.Op == verbs.OpRead && q.attr.MaxReadsOut == 0:
 		q.refuse(r, verbs.LocalOperationError, "READ with a read depth of 0")
@@ -117,7 +117,7 @@ func (q *qp) postSend(s *verbs.Send, inline []byte) error {
 	}
 	q.start(r)
 	if isInline && q.sends.Len() > q.delivered {
-		r.data = bytes.Clone(r.data) // it is still waiting, and the caller's bytes are its own again
+		r.data = bytes.Clone(r.data) // It is still queued, and the caller may now reuse its bytes.
 	}
 	return nil
 }
@@ -152,8 +152,10 @@ func (q *qp) enqueue(s *verbs.Send) *request {
 	r.Send, r.seq = *s, q.posted
 
 	f := q.f
-	if f.requests++; f.requests == f.breakAt {
-		if r.doomed = f.breakDelivered; !r.doomed {
+	f.requests++
+	if f.requests == f.breakAt {
+		r.losesAnswer = f.breakDelivered
+		if !r.losesAnswer {
 			r.status = verbs.RetryExceeded
 		}
 	}
@@ -166,10 +168,11 @@ func (q *qp) attach(r *request) {
 	if r.Op == verbs.OpRead {
 		need = verbs.LocalWrite
 		if q.d.a.IWARP {
-			need |= verbs.RemoteWrite // the answer arrives as a tagged write
+			need |= verbs.RemoteWrite // The answer arrives as a tagged write.
 		}
 	}
-	if r.region = q.local(r.LKey, r.Addr, r.Len, need); r.region == nil {
+	r.region = q.local(r.LKey, r.Addr, r.Len, need)
+	if r.region == nil {
 		r.status = verbs.LocalProtectionError
 		return
 	}

@@ -8,52 +8,52 @@ import (
 // A Profile describes a kind of device. Start from one of [Profiles] and change
 // what the test is about.
 type Profile struct {
-	Name string // devices are called Name_0, Name_1 and so on
+	Name string // Devices are called Name_0, Name_1 and so on.
 
 	// With neither IWARP nor InfiniBand, the device speaks RoCE.
 	IWARP       bool
 	InfiniBand  bool
-	NoIPoIB     bool     // the device has no IP address
-	IPv6Only    bool     // the device has no IPv4 address
-	GRHRequired bool     // an InfiniBand port that needs a global route
-	NoRC        bool     // NewQP fails with EOPNOTSUPP
-	Windows     bool     // type 2 memory windows
-	Network     int      // devices reach only those with the same number
-	PKeys       []uint16 // the partition table; nil holds the default key alone
+	NoIPoIB     bool     // The device has no IP address.
+	IPv6Only    bool     // The device has no IPv4 address.
+	GRHRequired bool     // The InfiniBand port needs a global route.
+	NoRC        bool     // NewQP fails with EOPNOTSUPP.
+	Windows     bool     // The device has type 2 memory windows.
+	Network     int      // Devices reach only those with the same number.
+	PKeys       []uint16 // This is the partition table. Nil means only the default key.
 
 	MTU         int
-	LowersMTU   bool // a path MTU above the port's is silently lowered
+	LowersMTU   bool // A path MTU above the port's is silently lowered.
 	MaxMessage  int64
 	MaxQPWR     int
 	MaxCQE      int
 	MaxReadsIn  int
 	MaxReadsOut int
-	MaxKeys     int // regions and windows together
+	MaxKeys     int // It bounds regions and memory windows together.
 
-	// What the device really grants, where that is below what it reports.
+	// These are the sizes that the device really allows, if less than it reports.
 	GrantedQPWR int
 	GrantedCQE  int
 
 	Inline       int
-	ClampsInline bool // a request above Inline is lowered, not refused
-	FixedInline  bool // Inline is written back whatever was asked
-	RoundsCaps   bool // rings become powers of two, and inline fills its last block
-	SharedBudget bool // inline data takes room from the send queue's depth
+	ClampsInline bool // A request above Inline is lowered, not refused.
+	FixedInline  bool // The device reports Inline, whatever was asked.
+	RoundsCaps   bool // Rings become powers of two, and inline data fills its last block.
+	SharedBudget bool // Inline data takes room from the send queue's depth.
 
-	// Bytes of locked memory for each ring entry. Zero leaves a ring uncharged.
+	// Each ring entry costs this much locked memory. Zero leaves a ring uncharged.
 	CQEBytes  int
 	SendBytes int
 	RecvBytes int
 
-	CQErrno   syscall.Errno // a completion queue could not be pinned or made
-	QPErrno   syscall.Errno // a queue pair could not be pinned or made
-	CapsErrno syscall.Errno // too much inline data or depth was asked for
-	PostErrno syscall.Errno // a request did not fit its queue
+	CQErrno   syscall.Errno // It says that a completion queue could not be pinned or made.
+	QPErrno   syscall.Errno // It says that a queue pair could not be pinned or made.
+	CapsErrno syscall.Errno // It says that too much inline data or depth was asked for.
+	PostErrno syscall.Errno // It says that a request did not fit its queue.
 
 	Leftovers       Leftovers
-	RefusesWhenDead bool // posting to an errored queue pair fails, and nothing is flushed for it
-	RemovalFlushes  bool // removal moves queue pairs to the error state
-	RemovalIsFatal  bool // removal raises EventDeviceFatal, and even teardown gives EIO
+	RefusesWhenDead bool // Posting to a queue pair in the error state fails, and is not flushed.
+	RemovalFlushes  bool // Removal moves queue pairs to the error state.
+	RemovalIsFatal  bool // Removal raises EventDeviceFatal, and even teardown gives EIO.
 }
 
 // Leftovers says what becomes of a destroyed queue pair's completions.
@@ -61,9 +61,9 @@ type Leftovers int
 
 // The ways in which providers treat leftover completions.
 const (
-	Scrubbed Leftovers = iota // they are removed
-	Kept                      // they can still be polled
-	Dangling                  // they point at freed memory, so polling one is a violation
+	Scrubbed Leftovers = iota // They are removed.
+	Kept                      // They can still be polled.
+	Dangling                  // They point at freed memory, so polling one is a violation.
 )
 
 // Profiles returns one of each kind of device.

@@ -15,8 +15,8 @@ func (q *qp) pump() {
 	if q.f.paced || q.timer != nil {
 		now = q.f.now()
 	}
-	for q.answerFirst(now) || q.deliverNext(now) {
-		q.giveUp = 0
+	for q.completeOldest(now) || q.deliverNext(now) {
+		q.giveUpAt = 0
 	}
 	if q.sends.Len() > 0 {
 		q.schedule(now)
@@ -37,11 +37,11 @@ func (q *qp) deliverNext(now instant) bool {
 		return false
 	}
 	status, answered := q.run(r)
-	if !answered || q.dead() { // running it can fail q itself, which flushes r
+	if !answered || q.dead() { // Running r can fail q itself, which flushes r.
 		return false
 	}
 	r.status = status
-	if r.doomed {
+	if r.losesAnswer {
 		r.status = verbs.RetryExceeded
 	}
 	if f := q.f; f.paced && r.onWire {
@@ -54,7 +54,9 @@ func (q *qp) deliverNext(now instant) bool {
 	return true
 }
 
-func (q *qp) answerFirst(now instant) bool {
+// completeOldest completes the oldest delivered request if its answer has arrived, and
+// reports whether it did.
+func (q *qp) completeOldest(now instant) bool {
 	if q.delivered == 0 {
 		return false
 	}
@@ -110,16 +112,16 @@ func (q *qp) schedule(now instant) {
 	}
 	switch {
 	case !stuck || f.path == pathMuted || q.attr.Timeout == 0 && !q.d.a.IWARP:
-		q.giveUp = 0
-	case q.giveUp == 0:
-		q.giveUp = now + f.retryTime
-	case q.giveUp <= now:
+		q.giveUpAt = 0
+	case q.giveUpAt == 0:
+		q.giveUpAt = now + f.retryTime
+	case q.giveUpAt <= now:
 		q.retire(verbs.RetryExceeded)
 		q.fail()
 		return
 	}
-	if q.giveUp != 0 {
-		wake = min(wake, q.giveUp)
+	if q.giveUpAt != 0 {
+		wake = min(wake, q.giveUpAt)
 	}
 	switch {
 	case wake == never:
@@ -136,9 +138,9 @@ func (q *qp) tick() {
 	q.pump()
 }
 
-// rest stops the clock of a queue that has been emptied.
-func (q *qp) rest() {
-	q.giveUp = 0
+// stopTimer cancels the retry time-out of a queue that has been emptied.
+func (q *qp) stopTimer() {
+	q.giveUpAt = 0
 	if q.timer != nil {
 		q.timer.Stop()
 	}

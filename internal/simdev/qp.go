@@ -18,27 +18,27 @@ type qp struct {
 	cq      *cq
 	tag     uint64
 	num     uint32
-	posters atomic.Int32 // counted outside the lock, which would hide an overlap
+	posters atomic.Int32 // It is counted outside the lock, which would hide an overlap.
 	caps    verbs.QPCaps
 	attr    verbs.QPAttr
 	pinned  int64
 	windows int
 
-	peer      *qp  // once the two are known to point at each other
-	id        *id  // on iWARP, the connection that carries it
-	heard     bool // something has arrived
-	mustYield bool // on iWARP, the accepting side
+	peer            *qp  // It is set once the two are known to point at each other.
+	id              *id  // On iWARP, this connection carries the queue pair.
+	gotPacket       bool // Something has arrived from the peer.
+	waitsForDialler bool // On iWARP, the accepting side may not send before gotPacket.
 
 	recvs     fifo.Queue[receive]
-	recvSlots int // receives whose completions have not been polled
+	recvSlots int // This many receives are posted, or have completions that are not yet polled.
 
 	sends         fifo.Queue[request]
-	delivered     int    // how many of sends only await their answer
-	posted, freed uint64 // their difference is the send slots in use
+	delivered     int    // This many of sends only await their answer.
+	posted, freed uint64 // Their difference is the number of send-queue entries in use.
 
-	timer   *time.Timer
-	giveUp  instant
-	stalled bool
+	timer    *time.Timer
+	giveUpAt instant // An unanswered request fails then. Zero means that none is waiting.
+	stalled  bool
 }
 
 func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, error) {
@@ -55,7 +55,7 @@ func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, er
 	if a.NoRC {
 		return nil, syscall.EOPNOTSUPP
 	}
-	caps, ok := a.grant(want)
+	caps, ok := a.actualCaps(want)
 	if !ok {
 		return nil, a.CapsErrno
 	}
@@ -71,8 +71,8 @@ func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, er
 	return q, nil
 }
 
-// grant returns what the provider writes back, if it accepts the request.
-func (p *Profile) grant(caps verbs.QPCaps) (verbs.QPCaps, bool) {
+// actualCaps returns the sizes that the provider reports, if it accepts the request.
+func (p *Profile) actualCaps(caps verbs.QPCaps) (verbs.QPCaps, bool) {
 	depth := cmp.Or(p.GrantedQPWR, p.MaxQPWR)
 	if min(caps.SendDepth, caps.RecvDepth, caps.Inline) < 0 || max(caps.SendDepth, caps.RecvDepth) > depth {
 		return caps, false
@@ -118,7 +118,7 @@ func (q *qp) Query() (verbs.QPAttr, error) {
 
 func (q *qp) dead() bool { return q.attr.State == verbs.StateError }
 
-// abort is fail for a cause that no completion of q's own reports.
+// abort fails q with an asynchronous event, for a cause that no completion reports.
 func (q *qp) abort(cause verbs.EventType) {
 	if !q.dead() {
 		q.d.raise(cause, q.tag)
@@ -141,7 +141,7 @@ func (q *qp) flush() {
 	for q.recvs.Len() > 0 {
 		q.received(verbs.Flushed, 0)
 	}
-	q.rest()
+	q.stopTimer()
 }
 
 // reset forgets all requests without completing them.
@@ -153,8 +153,8 @@ func (q *qp) reset() {
 		q.recvs.Pop().region.release()
 	}
 	q.delivered, q.recvSlots, q.freed = 0, 0, q.posted
-	q.attr, q.heard = verbs.QPAttr{}, false
-	q.rest()
+	q.attr, q.gotPacket = verbs.QPAttr{}, false
+	q.stopTimer()
 	q.dropConnection()
 	if q.peer != nil {
 		q.peer.peer, q.peer = nil, nil

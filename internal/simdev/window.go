@@ -73,7 +73,7 @@ func (q *qp) Bind(id uint64, win verbs.Window, reg verbs.Region, access verbs.Ac
 	return w.key | remoteBit, nil
 }
 
-// activate runs the window's bind request.
+// activate runs the memory window's bind request.
 func (w *window) activate() verbs.Status {
 	if w.closed {
 		w.f.violate(w, "closed under a posted bind")

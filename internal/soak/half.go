@@ -15,7 +15,7 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// A half is one end's reading, or its writing.
+// A half is one direction of a conversation at one end: its reader or its writer.
 type half struct {
 	conn   net.Conn
 	limits Limits
@@ -34,7 +34,8 @@ func (h *half) piece(left int) []byte {
 	return h.buffer
 }
 
-// attempt makes a call. Some get a short deadline, which they may miss.
+// attempt makes a call under a deadline. One call in four gets a short deadline, and
+// missing that is not an error.
 func (h *half) attempt(setDeadline func(time.Time) error, call func() error) error {
 	wait, hurried := h.limits.Stall, h.rand.IntN(4) == 0
 	if hurried {
@@ -43,7 +44,8 @@ func (h *half) attempt(setDeadline func(time.Time) error, call func() error) err
 	if err := setDeadline(time.Now().Add(wait)); err != nil {
 		return err
 	}
-	if err := call(); !hurried || !errors.Is(err, os.ErrDeadlineExceeded) {
+	err := call()
+	if !hurried || !errors.Is(err, os.ErrDeadlineExceeded) {
 		return err
 	}
 	return nil
@@ -53,10 +55,12 @@ func (h *half) write(left int) error {
 	for left > 0 {
 		p := h.piece(left)
 		_, _ = h.stream.Read(p)
-		for left -= len(p); len(p) > 0; {
+		left -= len(p)
+		for len(p) > 0 {
 			err := h.attempt(h.conn.SetWriteDeadline, func() error {
-				n, err := h.writeSomehow(p)
-				if p = p[n:]; err == nil && len(p) > 0 {
+				n, err := h.writeByRandomCall(p)
+				p = p[n:]
+				if err == nil && len(p) > 0 {
 					return io.ErrShortWrite
 				}
 				return err
@@ -65,12 +69,12 @@ func (h *half) write(left int) error {
 				return err
 			}
 		}
-		clear(h.buffer) // It is the caller's again.
+		clear(h.buffer) // Write has returned, so changing the bytes must do no harm.
 	}
 	return nil
 }
 
-func (h *half) writeSomehow(p []byte) (int64, error) {
+func (h *half) writeByRandomCall(p []byte) (int64, error) {
 	switch h.rand.IntN(6) {
 	case 0:
 		cut := h.rand.IntN(len(p))
@@ -94,7 +98,8 @@ func (h *half) read(left int) error {
 		})
 		if wrong != nil {
 			return wrong
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,6 @@
 // Package soak holds random conversations over connections, and checks every
 // byte. A seed decides all that both ends do, so they need tell each other nothing
-// else. The soak command holds them on real devices, and conn's tests on
+// else. The soak command holds them on real devices, and the failover tests on
 // simulated ones.
 package soak
 
@@ -21,27 +21,27 @@ import (
 
 // Limits bound a conversation. Both ends must have the same.
 type Limits struct {
-	Bytes int           // each way, roughly
-	Pause time.Duration // the longest of the pauses and short deadlines
-	Stall time.Duration // this long without progress is a failure
+	Bytes int           // Bytes is roughly the most that goes each way.
+	Pause time.Duration // Pause bounds the pauses and the short deadlines.
+	Stall time.Duration // Stall is how long a lack of progress may last before it is a failure.
 }
 
 // An ending is how a conversation stops.
 type ending int
 
 const (
-	halfClose   ending = iota // both write all, call CloseWrite, and read to the end
-	closeAtOnce               // the leaver reads all, and closes right after its last write
-	walkAway                  // the same, but it closes while it has yet to read some
+	halfClose   ending = iota // Both ends write everything, call CloseWrite, and read to the end.
+	closeAtOnce               // The leaver reads everything, and closes right after its last write.
+	walkAway                  // The leaver closes after its last write, with some bytes unread.
 	endings
 )
 
 // A plan is what both ends know. Index 0 is the dialler's.
 type plan struct {
-	turns  [][2]int // requests and replies
-	duplex [2]int   // then both write at once
+	turns  [][2]int // Each turn has the sizes of a request and its reply.
+	duplex [2]int   // Then both ends write this much at once.
 	ending ending
-	leaver int
+	leaver int // This end closes first, unless the ending is halfClose.
 }
 
 func newPlan(seed uint64, bytes int) plan {
@@ -77,7 +77,8 @@ func Talk(c net.Conn, seed uint64, dialler bool, limits Limits) (int64, error) {
 	t.framed = info.RDMA || stats.Failovers > 0
 
 	err := t.run(c)
-	if closeErr := closeConn(c); err == nil && !errors.Is(closeErr, net.ErrClosed) && !t.deserted(closeErr) {
+	closeErr := closeConn(c)
+	if err == nil && !errors.Is(closeErr, net.ErrClosed) && !t.peerLeft(closeErr) {
 		err = closeErr
 	}
 	if err != nil {
@@ -93,7 +94,7 @@ type talk struct {
 	plan
 	own     int
 	in, out half
-	framed  bool // it began on RDMA
+	framed  bool // It did not fall back, so an engine carries it and not a bare socket.
 }
 
 func (t *talk) run(c net.Conn) error {
@@ -104,7 +105,7 @@ func (t *talk) run(c net.Conn) error {
 				move = t.out.write
 			}
 			if err := move(n); err != nil {
-				return t.excuseRead(err)
+				return t.ignoreTCPLoss(err)
 			}
 		}
 	}
@@ -119,7 +120,7 @@ func (t *talk) run(c net.Conn) error {
 		if err == nil && t.ending == halfClose {
 			err = c.(interface{ CloseWrite() error }).CloseWrite()
 		}
-		if t.deserted(err) {
+		if t.peerLeft(err) {
 			err = nil
 		}
 		written <- err
@@ -128,7 +129,8 @@ func (t *talk) run(c net.Conn) error {
 	if err == nil && !leaving {
 		err = t.in.readEnd()
 	}
-	if err = t.excuseRead(err); err != nil {
+	err = t.ignoreTCPLoss(err)
+	if err != nil {
 		_ = c.Close() // The read's error says more.
 		return errors.Join(err, <-written)
 	}
@@ -146,15 +148,15 @@ func (t *talk) run(c net.Conn) error {
 	return err
 }
 
-// deserted reports whether err is what comes of the peer's walking away.
-func (t *talk) deserted(err error) bool {
+// peerLeft reports whether err is the expected result of the peer's walkAway ending.
+func (t *talk) peerLeft(err error) bool {
 	return t.ending == walkAway && t.leaver != t.own && (errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET))
 }
 
-// excuseRead allows for plain TCP, where closing with bytes unread loses what
-// was written.
-func (t *talk) excuseRead(err error) error {
-	if !t.framed && (t.deserted(err) || errors.Is(err, io.EOF) && t.deserted(syscall.EPIPE)) {
+// ignoreTCPLoss drops a read's error that only plain TCP may give: there, a peer that
+// closes with bytes unread loses what it has written.
+func (t *talk) ignoreTCPLoss(err error) error {
+	if !t.framed && (t.peerLeft(err) || errors.Is(err, io.EOF) && t.peerLeft(syscall.EPIPE)) {
 		return nil
 	}
 	return err

@@ -63,7 +63,8 @@ func hostAddresses() ([]netip.Addr, error) {
 	return addrs, nil
 }
 
-// ownAddress prefers IFA_LOCAL: beside it, IFA_ADDRESS may be a link's far end.
+// ownAddress returns an interface's own address. It prefers IFA_LOCAL, since where
+// both are given IFA_ADDRESS may be the far end of a point-to-point link.
 func ownAddress(attrs []syscall.NetlinkRouteAttr) (addr netip.Addr) {
 	for _, a := range attrs {
 		if a.Attr.Type == unix.IFA_LOCAL || a.Attr.Type == unix.IFA_ADDRESS && !addr.IsValid() {
@@ -96,7 +97,7 @@ func bareErrno(err error) error {
 type sockaddr struct {
 	family uint16
 	port   [2]byte
-	ip4    [4]byte // for IPv6, the flow label
+	ip4    [4]byte // For IPv6, these bytes hold the flow label.
 	ip6    [16]byte
 	scope  uint32
 }

@@ -62,9 +62,9 @@ type CMID interface {
 // ConnParam is an rdma_conn_param.
 type ConnParam struct {
 	QPNum       uint32
-	PrivateData []byte // may arrive padded with zeros
-	ReadsIn     uint8  // responder_resources
-	ReadsOut    uint8  // initiator_depth
+	PrivateData []byte // It may arrive padded with zeros.
+	ReadsIn     uint8  // This is responder_resources.
+	ReadsOut    uint8  // This is initiator_depth.
 	RetryCount  uint8
 	RNRRetry    uint8
 }
@@ -72,9 +72,9 @@ type ConnParam struct {
 // A CMEvent is an rdma_cm_event.
 type CMEvent struct {
 	Type   CMEventType
-	Status int    // a negated errno, or a transport's reject code
-	Tag    uint64 // of the id; for CMConnectRequest, of the listener
-	NewID  CMID   // for CMConnectRequest; the receiver must close it
+	Status int    // Status is a negated errno, or a transport's reject code.
+	Tag    uint64 // Tag is the id's or, for CMConnectRequest, the listener's.
+	NewID  CMID   // NewID comes with CMConnectRequest, and the receiver must close it.
 	Param  ConnParam
 }
 

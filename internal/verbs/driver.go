@@ -37,9 +37,9 @@ const Unlimited = math.MaxInt64
 
 // Memory holds what bounds pinning, in bytes.
 type Memory struct {
-	LockLimit int64 // soft RLIMIT_MEMLOCK, or Unlimited where a capability lifts it
-	Cgroup    int64 // the tightest memory limit of the process's cgroups
-	Pinned    int64 // what the process has pinned, by whichever library
+	LockLimit int64 // LockLimit is the soft RLIMIT_MEMLOCK, or Unlimited where a capability lifts it.
+	Cgroup    int64 // Cgroup is the tightest memory limit of the process's cgroups.
+	Pinned    int64 // Pinned is what the process has pinned, through any library.
 }
 
 // A Device is an open device context with one protection domain. Its methods
@@ -79,8 +79,8 @@ type DeviceAttr struct {
 	Ports        uint8
 	MaxQPWR      int
 	MaxCQE       int
-	MaxReadsIn   int // max_qp_rd_atom
-	MaxReadsOut  int // max_qp_init_rd_atom
+	MaxReadsIn   int // This is max_qp_rd_atom.
+	MaxReadsOut  int // This is max_qp_init_rd_atom.
 	Type2Windows bool
 }
 
@@ -90,10 +90,10 @@ type PortAttr struct {
 	Ethernet    bool
 	GRHRequired bool
 	LID         uint16
-	MTU         int // active, in bytes
+	MTU         int // MTU is the active MTU, in bytes.
 	MaxMessage  int64
-	GIDs        int // table length
-	PKeys       int // table length
+	GIDs        int // GIDs is the length of the GID table.
+	PKeys       int // PKeys is the length of the partition table.
 }
 
 // PortState is an ibv_port_state.
@@ -150,7 +150,7 @@ type Window interface {
 // An Event is an asynchronous event of a device.
 type Event struct {
 	Type EventType
-	Tag  uint64 // of the queue pair or completion queue; 0 for other events
+	Tag  uint64 // Tag is that of the queue pair or completion queue, and 0 for other events.
 }
 
 // EventType is an ibv_event_type.

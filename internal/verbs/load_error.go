@@ -2,8 +2,8 @@ package verbs
 
 // A LoadError says that a shared library is missing, or lacks a symbol.
 type LoadError struct {
-	Library string // such as "libibverbs.so.1"
-	Detail  string // in the dynamic loader's words
+	Library string // Library is its name, such as "libibverbs.so.1".
+	Detail  string // Detail is the dynamic loader's message.
 }
 
 func (e *LoadError) Error() string {

@@ -15,7 +15,7 @@ import (
 
 func processMemory() Memory {
 	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
-	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // if a sandbox hides it, pinning will tell
+	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // If a sandbox hides the limit, a failed pin will show it.
 	return readMemory(os.DirFS("/"), limit.Cur)
 }
 
@@ -37,9 +37,9 @@ func readMemory(root fs.FS, memlock uint64) Memory {
 }
 
 func inFirstUserNamespace(root fs.FS) bool {
-	const first = "user:[4026531837]" // the kernel fixes its inode number
+	const first = "user:[4026531837]" // The kernel fixes its inode number.
 	link, err := fs.ReadLink(root, "proc/self/ns/user")
-	return link == first || os.IsNotExist(err) // or the kernel has no others
+	return link == first || os.IsNotExist(err) // A kernel without the link has no other namespaces.
 }
 
 // cgroupLimit is the tightest memory limit of the process's cgroup and of those
@@ -71,7 +71,7 @@ func cgroupLimit(root fs.FS) int64 {
 			}
 		case super[0] == "cgroup" && hasMemory(super[2]):
 			for _, dir := range cgroupDirs(mount[3], mount[4], v1) {
-				// The second counts ancestors that a container cannot see.
+				// The inherited limit covers ancestors that a container cannot see.
 				own := readText(root, path.Join(dir, "memory.limit_in_bytes"))
 				inherited := field(readText(root, path.Join(dir, "memory.stat")), "hierarchical_memory_limit ")
 				limit = min(limit, parseLimit(own), parseLimit(inherited))

@@ -22,7 +22,7 @@ func adopt(fd int, name string) (*os.File, syscall.RawConn, error) {
 	file := os.NewFile(uintptr(fd), name)
 	raw, err := file.SyscallConn()
 	if err == nil && file.SetReadDeadline(time.Time{}) != nil {
-		// NewFile hides epoll's refusal, which is for want of memory or watches.
+		// NewFile hides epoll's refusal, which means too little memory or too many watches.
 		err = syscall.ENOSPC
 	}
 	if err != nil {
@@ -71,10 +71,11 @@ func (s *eventSource) next(take func() error) error {
 // close ends next, and returns once no take is running. It reports whether this
 // was the first call.
 func (s *eventSource) close() bool {
-	if s.closed.Swap(true) {
+	wasClosed := s.closed.Swap(true)
+	if wasClosed {
 		return false
 	}
-	_ = s.file.Close() // nothing was written, so nothing can be lost
+	_ = s.file.Close() // Nothing was written, so nothing can be lost.
 	return true
 }
 

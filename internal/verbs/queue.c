@@ -3,8 +3,8 @@
 #include "shim.h"
 
 enum {
-	BATCH = 64,	  // requests or completions on the stack at a time
-	ACK_BATCH = 1024, // acknowledging takes a lock
+	BATCH = 64,	  // This many requests or completions go on the stack at a time.
+	ACK_BATCH = 1024, // Acknowledging events takes a lock, so it is done rarely.
 };
 
 static inline size_t batch(size_t n)
@@ -75,7 +75,7 @@ int vl_poll(uintptr_t handle, struct vl_completion *out, size_t n)
 
 	do {
 		got = cq->context->ops.poll_cq(cq, batch(n - total), wc);
-		if (got < 0) // a provider's own code, not an error number
+		if (got < 0) // This is a provider's own code, not an error number.
 			return total ? total : -VL_NO_ERRNO;
 		for (int i = 0; i < got; i++)
 			out[total++] = (struct vl_completion){wc[i].wr_id, wc[i].status,
@@ -112,9 +112,9 @@ int vl_poll_or_arm(struct vl_waiter *w, struct vl_completion *out, size_t n)
 
 	errno = 0;
 	if (w->armed && (err = take_event(w)))
-		return err == EAGAIN ? 0 : -err; // EAGAIN: the event is still to come
+		return err == EAGAIN ? 0 : -err; // EAGAIN means that the event is still to come.
 	if ((err = cq->context->ops.req_notify_cq(cq, 0)))
 		return -vl_error(err);
 	w->armed = true;
-	return vl_poll(w->cq, out, n); // arming covers only later completions
+	return vl_poll(w->cq, out, n); // Arming covers only later completions.
 }

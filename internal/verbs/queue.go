@@ -23,7 +23,7 @@ type Completion struct {
 	ID     uint64
 	Status Status
 	Vendor uint32
-	Len    uint32 // of a received message
+	Len    uint32 // Len is the size of a received message.
 	_      uint32
 }
 
@@ -55,7 +55,7 @@ const (
 type QP interface {
 	Num() uint32
 
-	// Caps is what the provider wrote back, which may be less than was asked.
+	// Caps returns the sizes that the provider reports, which may be less than was asked.
 	Caps() QPCaps
 
 	Modify(attr *QPAttr, mask QPMask) error
@@ -67,7 +67,7 @@ type QP interface {
 	Post(recvs []Recv, sends []Send, inline []byte) error
 
 	// Bind posts an unsignalled request, numbered id, that binds w over all of
-	// r for this queue pair's peer. It returns the window's new key.
+	// r for this queue pair's peer. It returns the memory window's new key.
 	Bind(id uint64, w Window, r Region, access Access) (rkey uint32, err error)
 
 	Close() error
@@ -126,12 +126,12 @@ type QPAttr struct {
 	Port        uint8
 	PKeyIndex   uint16
 	Path        Path
-	MTU         int // in bytes
+	MTU         int // MTU is in bytes.
 	DestQP      uint32
 	RecvPSN     uint32
 	SendPSN     uint32
-	MaxReadsIn  uint8 // max_dest_rd_atomic
-	MaxReadsOut uint8 // max_rd_atomic
+	MaxReadsIn  uint8 // This is max_dest_rd_atomic.
+	MaxReadsOut uint8 // This is max_rd_atomic.
 	MinRNRTimer uint8
 	Timeout     uint8
 	RetryCount  uint8
@@ -145,7 +145,7 @@ type Path struct {
 	SrcPathBits  uint8
 	StaticRate   uint8
 	Port         uint8
-	Global       bool // the fields below apply
+	Global       bool // The fields below apply only if Global is set.
 	DGID         [16]byte
 	FlowLabel    uint32
 	SGIDIndex    uint8

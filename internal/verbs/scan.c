@@ -22,7 +22,7 @@
 
 #ifdef __GLIBC__
 
-static FILE *filter; // never closed: another thread may still hold it
+static FILE *filter; // It is never closed, as another thread may still hold it.
 static FILE *_Atomic original;
 static __thread bool scanning;
 
@@ -66,7 +66,7 @@ struct job {
 	int count, error;
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // held for a whole job
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // It is held for a whole job.
 static struct job *current;
 static sem_t asked, answered;
 static bool started;

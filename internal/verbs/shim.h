@@ -1,4 +1,4 @@
-// What Go calls. The libraries' own functions keep their names, and forward to
+// Go calls these. The libraries' own functions keep their names, and forward to
 // the symbols that vl_load_* found. The vl_ functions are for what Go cannot do,
 // or not in one crossing.
 #pragma once
@@ -67,8 +67,8 @@ struct vl_completion {
 
 struct vl_waiter {
 	uintptr_t cq;
-	uint32_t unacked; // events taken and not yet acknowledged
-	bool armed;	  // the event that was last asked for has not been taken
+	uint32_t unacked; // This many events have been taken and not yet acknowledged.
+	bool armed;	  // The event that was last asked for has not been taken.
 };
 
 int vl_post(uintptr_t qp, const struct vl_recv *recvs, size_t nrecvs, const struct vl_send *sends,
@@ -96,7 +96,7 @@ struct vl_cm_event {
 	struct rdma_cm_id *new_id;
 	uint32_t type;
 	int status;
-	struct rdma_conn_param param; // its private data is in data
+	struct rdma_conn_param param; // Its private data is in data.
 	uint8_t data[UINT8_MAX];
 };
 

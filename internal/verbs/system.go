@@ -29,7 +29,7 @@ var loadOnce = sync.OnceValues(func() (Driver, error) {
 })
 
 type system struct {
-	cmErr error // why librdmacm did not load
+	cmErr error // It says why librdmacm did not load.
 }
 
 func load(verbsLibrary, cmLibrary string) (Driver, error) {
@@ -93,7 +93,7 @@ func deviceList() (list []*C.struct_ibv_device, free func(), err error) {
 	switch {
 	case first != nil:
 		return unsafe.Slice(first, n), func() { C.ibv_free_device_list(first) }, nil
-	case errors.Is(errno, syscall.ENOSYS): // a kernel without RDMA
+	case errors.Is(errno, syscall.ENOSYS): // The kernel has no RDMA support.
 		return nil, func() {}, nil
 	default:
 		return nil, nil, failure(errno)

@@ -51,7 +51,7 @@ func (c *eventChannel) checkGUIDs() {
 	c.scanned.Store(&now)
 	list, free, err := deviceList()
 	if err != nil {
-		c.guidless.Store(true) // the careful path is right either way
+		c.guidless.Store(true) // Binding before resolving is safe on any device.
 		return
 	}
 	defer free()
@@ -128,7 +128,8 @@ type cmID struct {
 
 func (c *cmID) Tag() uint64 { return c.tag }
 
-// hasDevice guards the calls in which librdmacm follows a missing context.
+// hasDevice reports whether the id has a context. Without one, some calls of
+// librdmacm would dereference NULL.
 func (c *cmID) hasDevice() bool { return c.id.verbs != nil }
 
 func (c *cmID) Device() (string, uint8) {
@@ -184,7 +185,8 @@ func (c *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort, timeout time.Dura
 // crashes on fetching the event of an id that resolved to no context.
 func (c *cmID) bindToDevice(src netip.Addr, dst netip.AddrPort) (err error) {
 	if !src.IsValid() || src.IsUnspecified() {
-		if src, err = routeSource(dst); err != nil {
+		src, err = routeSource(dst)
+		if err != nil {
 			return err
 		}
 	}

@@ -19,9 +19,9 @@ import (
 type completionQueue struct {
 	cq     *C.struct_ibv_cq
 	waiter C.struct_vl_waiter
-	file   *os.File // owns the channel's descriptor
+	file   *os.File // It owns the completion channel's descriptor.
 	raw    syscall.RawConn
-	users  atomic.Int32 // queue pairs
+	users  atomic.Int32 // It counts the queue pairs that complete here.
 
 	// Wait passes these to and from its callback, which is bound once so that
 	// waiting does not allocate.
@@ -29,13 +29,14 @@ type completionQueue struct {
 	out      []Completion
 	result   C.int
 
-	state       atomic.Uint32 // of Wait
-	mu          sync.Mutex    // orders changes to the file's deadline
+	state       atomic.Uint32 // It is waitIdle, waitRunning or waitEnding.
+	mu          sync.Mutex    // It orders changes to the file's deadline.
 	interrupted bool
 }
 
-// The states of Wait. The netpoller forgets a deadline that is lifted before the
-// goroutine runs, so a Resume that finds Wait still ending leaves that to it.
+// These are the states of Wait. Interrupt works by setting a deadline, and the
+// netpoller forgets one that is lifted before the goroutine runs. So a Resume that
+// finds waitEnding leaves the deadline for Wait to lift.
 const (
 	waitIdle = iota
 	waitRunning
@@ -100,7 +101,7 @@ func (q *completionQueue) Close() error {
 	q.waiter.unacked = 0
 	channel := q.cq.channel
 	err := destroyCQ(q.cq)
-	// The descriptor goes even after a failure, or it would hold a removed device.
+	// The descriptor is closed even after a failure, or it would hold a removed device.
 	q.cq = nil
 	_ = q.file.Close()
 	if channelErr := destroyChannel(channel); err == nil {
@@ -125,7 +126,8 @@ func (q *completionQueue) Wait(out []Completion) (int, error) {
 	// Read forgets earlier wake-ups before its first callback, so arming must
 	// happen inside it.
 	err := q.raw.Read(q.callback)
-	if q.state.Swap(waitIdle) == waitEnding {
+	was := q.state.Swap(waitIdle)
+	if was == waitEnding {
 		q.finishResume()
 	}
 	q.out = nil
@@ -150,7 +152,7 @@ func (q *completionQueue) Interrupt() {
 	defer q.mu.Unlock()
 	q.interrupted = true
 	q.state.CompareAndSwap(waitRunning, waitEnding)
-	_ = q.file.SetReadDeadline(time.Unix(1, 0)) // fails only after Close
+	_ = q.file.SetReadDeadline(time.Unix(1, 0)) // It fails only after Close.
 }
 
 func (q *completionQueue) Resume() {

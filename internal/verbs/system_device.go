@@ -46,7 +46,8 @@ func (d *device) init() error {
 		return err
 	}
 	if attr.vendor_id == siwVendor {
-		if d.siwGuard, err = newSiwGuard(d.context); err != nil {
+		d.siwGuard, err = newSiwGuard(d.context)
+		if err != nil {
 			return err
 		}
 	}
@@ -168,7 +169,7 @@ func (d *device) sysfsGID(port uint8, index int) (GIDEntry, error) {
 	switch {
 	case strings.HasPrefix(string(text), "RoCE v2"):
 		return GIDEntry{GID: gid, Type: GIDRoCEv2}, nil
-	case err == nil, os.IsNotExist(err): // a kernel without the file has only v1
+	case err == nil, os.IsNotExist(err): // A kernel without the file has only RoCE v1.
 		return GIDEntry{GID: gid, Type: GIDRoCEv1}, nil
 	default:
 		return GIDEntry{}, syscall.EINVAL

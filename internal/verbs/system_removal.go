@@ -14,9 +14,9 @@ import (
 
 // watchRemovals makes librdmacm let go of devices that are being removed.
 //
-// It keeps a device open for the life of the process, and with some drivers the
-// removal waits for that. Only a process that has an id on the device is told, so
-// the rest must look.
+// librdmacm keeps a device open for the life of the process, and with some drivers
+// the removal waits until it is closed. Only a process that has an id on the device
+// gets an event, so any other must check the device list now and then.
 var watchRemovals = sync.OnceFunc(func() { lookForRemovals(deviceFiles()) })
 
 func lookForRemovals(known []string) {

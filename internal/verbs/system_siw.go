@@ -12,8 +12,8 @@ const (
 	siwCQESize = 32
 
 	// The kernel maps each ring of a context at the lowest offset where it fits.
-	// The siw provider takes this one for "no ring", and fails the creation of a
-	// CQ or QP whose ring starts there, again and again.
+	// The siw provider mistakes this offset for "no ring", so it always fails to
+	// create a CQ or QP whose ring starts there.
 	siwBadOffset = 0x90000
 )
 
@@ -33,7 +33,7 @@ func newSiwGuard(context *C.struct_ibv_context) (*C.struct_ibv_cq, error) {
 		if err != nil {
 			return nil, err
 		}
-		defer destroyCQ(filler) //nolint:errcheck // at worst it lasts as long as the context
+		defer destroyCQ(filler) //nolint:errcheck // At worst it lasts as long as the context.
 		gap -= pages(depth)
 	}
 	return createCQ(context, page/siwCQESize, 0, nil)

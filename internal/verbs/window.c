@@ -20,7 +20,7 @@ int vl_dealloc_mw(struct ibv_mw *mw)
 
 int vl_bind_mw(struct ibv_qp *qp, uint64_t id, struct ibv_mw *mw, struct ibv_mr *mr, unsigned access)
 {
-	// The low byte of a key is the caller's to choose; the rest names the window.
+	// The low byte of a key is the caller's to choose; the rest names the memory window.
 	uint32_t rkey = (mw->rkey & ~0xffu) | ((mw->rkey + 1) & 0xffu);
 	struct ibv_send_wr *bad, wr = {
 		.wr_id = id,
@@ -31,6 +31,6 @@ int vl_bind_mw(struct ibv_qp *qp, uint64_t id, struct ibv_mw *mw, struct ibv_mr 
 	errno = 0;
 	int result = qp->context->ops.post_send(qp, &wr, &bad);
 	if (!result)
-		mw->rkey = rkey; // the provider finds the window by it at the next bind
+		mw->rkey = rkey; // The provider finds the memory window by this key at the next bind.
 	return vl_error(result);
 }

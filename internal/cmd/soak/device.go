@@ -29,7 +29,7 @@ type deviceSoak struct {
 	fail   func(error)
 
 	mu         sync.Mutex
-	transports []*conn.Transport // the listener's, and then those that have dialled
+	transports []*conn.Transport // The first is the listener's. The rest have dialled.
 	renewed    time.Time
 
 	served     sync.WaitGroup
@@ -59,6 +59,7 @@ func (s *deviceSoak) rand(job int) *rand.Rand {
 	return rand.New(rand.NewPCG(s.seed, uint64(job<<16|s.index<<8|s.host)))
 }
 
+// check fails the soak if err is not nil, and reports whether it is nil.
 func (s *deviceSoak) check(err error) bool {
 	if err != nil {
 		s.fail(err)
@@ -100,7 +101,8 @@ func (s *deviceSoak) run(ctx context.Context) {
 	}
 	jobs.Wait()
 	if ctx.Err() == nil && s.check(s.finish(ctx, line)) && await(ctx, s.peerDone) {
-		if s.report(line); s.onRDMA.Load() == 0 {
+		s.report(line)
+		if s.onRDMA.Load() == 0 {
 			s.fail(errors.New("no conversation was on RDMA"))
 		}
 	}
@@ -125,8 +127,8 @@ func (s *deviceSoak) report(line *lifeline) {
 		stats.Total.Rendezvous.Bytes>>20, stats.Total.TCP.Bytes>>20, stats.Fallbacks, stats.Failovers, own.Failovers, stats.Pinned>>10)
 }
 
-// dialler returns a Transport that is only seconds old. One that had met a fault
-// would keep to TCP for longer.
+// dialler returns a Transport that is only seconds old. An older one might remember a
+// failed path, and keep falling back to TCP after the fault has ended.
 func (s *deviceSoak) dialler() (*conn.Transport, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -184,7 +186,8 @@ func (s *deviceSoak) converse(ctx context.Context, seed uint64) error {
 	if err != nil {
 		return err
 	}
-	if s.conversations.Add(1); info.RDMA {
+	s.conversations.Add(1)
+	if info.RDMA {
 		s.onRDMA.Add(1)
 	}
 	return s.talk(c, seed, true)
@@ -215,7 +218,7 @@ func (s *deviceSoak) answer(c net.Conn) {
 	defer c.Close()
 	var seed uint64
 	if binary.Read(c, binary.BigEndian, &seed) != nil {
-		return // Either its dialler has tried again, or that one fails.
+		return // The dialler either tries again or reports the failure itself.
 	}
 	if seed == lifelineSeed {
 		s.answerLifeline(c)

@@ -12,7 +12,8 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// removing keeps one device in place: librdmacm does not let go of the last.
+// removing allows one removal at a time, since librdmacm never lets go of a host's
+// last device.
 var removing sync.Mutex
 
 // causeFaults causes one fault after another until ctx ends, and mends each.
@@ -21,7 +22,7 @@ func (s *deviceSoak) causeFaults(ctx context.Context, r *rand.Rand) {
 	if !s.guest || !known || s.calm <= 0 {
 		return
 	}
-	// Short outages are ridden out, and long ones outlast a first try to return.
+	// Short outages cause no failover, and long ones outlast the first attempt to return.
 	upTo := func(most time.Duration) time.Duration { return time.Duration(r.Int64N(int64(most)) + 1) }
 	for sleep(ctx, upTo(s.calm)) {
 		freeze := testbed.Fault{Name: "freeze", Mend: ":",

@@ -33,8 +33,8 @@ type options struct {
 	stall    time.Duration
 	port     int
 
-	guest bool // the machine may be harmed
-	host  int  // 1 or 2 in a pair of guests, and otherwise 0
+	guest bool // The soak runs in a guest, and so may cause faults.
+	host  int  // It is 1 or 2 in a pair of guests, and otherwise 0.
 }
 
 func parse(args []string, out io.Writer) (options, error) {
@@ -69,7 +69,7 @@ func main() {
 	}
 }
 
-// run returns at the first failure, with the machine put back.
+// run returns at the first failure, once every fault has been mended.
 func run(args []string, out io.Writer) error {
 	o, err := parse(args, out)
 	if err != nil {
