@@ -75,8 +75,8 @@ func TestInteropOfBenchmarks(t *testing.T) {
 		eachPairing(t, func(t *testing.T, p pairing) {
 			device := " --device " + link.Device
 			address := p.listener.serve(t, link.Addr(1).String(), "--mode rdma"+device)
-			for _, args := range []string{"pingpong --api verbs", "bw --api verbs -W 2", "put --api buffers"} {
-				p.dialler.measure(t, args+" -m 64k:128k "+address+device, "rdma", link.Device)
+			for _, args := range []string{"pingpong --api verbs -m 64:64", "bw --api verbs -W 2 -m 128k:128k", "put --api buffers -m 8k:8k"} {
+				p.dialler.measure(t, args+" "+address+device, "rdma", link.Device)
 			}
 		})
 	})

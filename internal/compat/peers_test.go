@@ -37,7 +37,7 @@ func (p *peer) readStatus(t *testing.T) {
 	require.NoError(t, json.Unmarshal([]byte(p.readLine(t)), &p.latest))
 }
 
-// peers are the two ends of one or more pairings, which run their rounds together.
+// peers are the dialler and the listener of a pairing.
 type peers []*peer
 
 // connect starts a listener and a dialler, each with its flags, and waits until they are connected.
@@ -50,29 +50,29 @@ func (p pairing) connect(t *testing.T, host, diallerFlags, listenerFlags string)
 }
 
 // round has every peer exchange and check each kind of traffic once.
-func (all peers) round(t *testing.T) {
+func (both peers) round(t *testing.T) {
 	t.Helper()
-	for _, p := range all {
+	for _, p := range both {
 		_, err := fmt.Fprintln(p.stdin)
 		require.NoError(t, err, p.name)
 	}
-	for _, p := range all {
+	for _, p := range both {
 		p.readStatus(t)
 	}
 }
 
 // roundsUntil keeps the traffic going until the condition holds for every connection.
-func (all peers) roundsUntil(t *testing.T, what string, holds func(status.Conn) bool) {
+func (both peers) roundsUntil(t *testing.T, what string, holds func(status.Conn) bool) {
 	t.Helper()
 	began := time.Now()
-	for !all.everyConn(holds) {
-		require.Less(t, time.Since(began), testbed.Patience, "waiting until %s: %v", what, all)
-		all.round(t)
+	for !both.everyConn(holds) {
+		require.Less(t, time.Since(began), testbed.Patience, "waiting until %s: %v", what, both)
+		both.round(t)
 	}
 }
 
-func (all peers) everyConn(holds func(status.Conn) bool) bool {
-	for _, p := range all {
+func (both peers) everyConn(holds func(status.Conn) bool) bool {
+	for _, p := range both {
 		for _, c := range p.latest.Conns() {
 			if !holds(c) {
 				return false
@@ -85,10 +85,10 @@ func (all peers) everyConn(holds func(status.Conn) bool) bool {
 func (p *peer) String() string { return fmt.Sprintf("\n%s: %+v", p.name, p.latest) }
 
 // roundOnRDMA requires that a round uses each protocol of the device, and no TCP.
-func (all peers) roundOnRDMA(t *testing.T, device string) {
+func (both peers) roundOnRDMA(t *testing.T, device string) {
 	t.Helper()
-	all.round(t)
-	for _, p := range all {
+	both.round(t)
+	for _, p := range both {
 		before, after := p.previous, p.latest
 		for i, c := range after.Conns() {
 			require.True(t, c.RDMA, p)
@@ -104,11 +104,11 @@ func (all peers) roundOnRDMA(t *testing.T, device string) {
 }
 
 // roundOnTCP requires that a round uses nothing but TCP.
-func (all peers) roundOnTCP(t *testing.T) {
+func (both peers) roundOnTCP(t *testing.T) {
 	t.Helper()
 	onRDMA := func(c status.Conn) int64 { return c.Eager + c.Rendezvous + c.Direct + c.OneSided }
-	all.round(t)
-	for _, p := range all {
+	both.round(t)
+	for _, p := range both {
 		for i, c := range p.latest.Conns() {
 			before := p.previous.Conns()[i]
 			require.False(t, c.RDMA, p)
@@ -121,12 +121,12 @@ func (all peers) roundOnTCP(t *testing.T) {
 }
 
 // close has the peers send their last data, close their connections and exit.
-func (all peers) close(t *testing.T) {
+func (both peers) close(t *testing.T) {
 	t.Helper()
-	for _, p := range all {
+	for _, p := range both {
 		require.NoError(t, p.stdin.Close(), p.name)
 	}
-	for _, p := range all {
+	for _, p := range both {
 		require.NoError(t, p.cmd.Wait(), p.name)
 	}
 }
