@@ -1,4 +1,4 @@
-// Command verbline runs verbline's benchmarks and its doctor. Run it without arguments for a list.
+// Command verbline runs verbline's benchmarks and its doctor. "verbline help" lists its commands.
 package main
 
 import (
@@ -21,7 +21,16 @@ func commands() (all []command) {
 	for _, b := range bench.Benchmarks() {
 		all = append(all, benchmarkCommand(b))
 	}
-	return append(all, doctorCommand())
+	return append(all, doctorCommand(), versionCommand(), helpCommand())
+}
+
+func findCommand(name string) (command, error) {
+	for _, c := range commands() {
+		if c.name == name {
+			return c, nil
+		}
+	}
+	return command{}, fmt.Errorf("%q is not a command", name)
 }
 
 // A usageError is a mistake on the command line.
@@ -35,35 +44,31 @@ func run(args []string, stdout, stderr io.Writer) int {
 		listCommands(stderr)
 		return 2
 	}
-	switch args[0] {
-	case "help", "-h", "-help", "--help":
-		listCommands(stdout)
+	name := args[0]
+	switch name {
+	case "-h", "-help", "--help":
+		name = "help"
+	case "-version", "--version":
+		name = "version"
+	}
+	c, err := findCommand(name)
+	if err != nil {
+		fmt.Fprintf(stderr, "verbline: %v\n\n", err)
+		listCommands(stderr)
+		return 2
+	}
+	err = c.run(args[1:], stdout, stderr)
+	if err == nil || errors.Is(err, flag.ErrHelp) {
 		return 0
 	}
-	for _, c := range commands() {
-		if c.name != args[0] {
-			continue
-		}
-		err := c.run(args[1:], stdout, stderr)
-		if err == nil || errors.Is(err, flag.ErrHelp) {
-			return 0
-		}
-		fmt.Fprintf(stderr, "verbline %s: %v\n", c.name, err)
-		if errors.As(err, new(usageError)) {
-			fmt.Fprintf(stderr, "Run 'verbline %s --help' for its flags.\n", c.name)
-			return 2
-		}
+	fmt.Fprintf(stderr, "verbline %s: %v\n", c.name, err)
+	if !errors.As(err, new(usageError)) {
 		return 1
 	}
-	fmt.Fprintf(stderr, "verbline: %q is not a command\n\n", args[0])
-	listCommands(stderr)
-	return 2
-}
-
-func listCommands(w io.Writer) {
-	fmt.Fprint(w, "Usage: verbline COMMAND [FLAG...] [HOST:PORT]\n\n")
-	for _, c := range commands() {
-		fmt.Fprintf(w, "  %-9s %s\n", c.name, c.summary)
+	if c.name == "help" {
+		fmt.Fprintln(stderr, "Run 'verbline help' for a list of commands.")
+	} else {
+		fmt.Fprintf(stderr, "Run 'verbline help %s' for its usage.\n", c.name)
 	}
-	fmt.Fprint(w, "\nRun 'verbline COMMAND --help' for its flags.\n")
+	return 2
 }
