@@ -1,10 +1,10 @@
 # shellcheck shell=bash
-# Set-up shared by the scripts in this folder. Source it; it runs nothing by itself.
+# The scripts in this folder share this set-up. Source it; it runs nothing by itself.
 
 scripts=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 root=$(dirname "$scripts")
 caches=${XDG_CACHE_HOME:-$HOME/.cache}
-PATH=$PATH:/usr/sbin:/sbin:/usr/local/go/bin # not always on a user's path
+PATH=$PATH:/usr/sbin:/sbin:/usr/local/go/bin # These are not always on a user's path.
 
 usage() { sed -n '2,/^set /s/^# \?//p' "$0" >&2 && exit 2; }
 say() { echo "${0##*/}: $*" >&2; }

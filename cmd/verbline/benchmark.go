@@ -30,7 +30,7 @@ func benchmarkCommand(b bench.Benchmark) command {
 	}}
 }
 
-// listening starts the line that tells a parent, or a script, which port was free.
+// listening starts the line that tells a parent process, or a script, the listener's address.
 const listening = "listening on "
 
 func serve(ctx context.Context, o *options, stdout, stderr io.Writer) error {
@@ -57,7 +57,7 @@ func serve(ctx context.Context, o *options, stdout, stderr io.Writer) error {
 	return err
 }
 
-// measure brings some ranks to the listener at address, once for each pass.
+// measure runs each pass against the listener at address, with that many ranks in this process.
 func measure(ctx context.Context, o *options, address string, ranks int, stdout io.Writer) error {
 	out := newPrinter(o, stdout)
 	var curves []curve

@@ -11,14 +11,14 @@ import (
 	"github.com/verbline/verbline/internal/size"
 )
 
-// The chart's size, and the edges of its plot.
+// These are the chart's size and the edges of its plot, in pixels.
 const (
 	chartWidth, chartHeight = 760, 440
 	plotLeft, plotRight     = 80, 730
 	plotTop, plotBottom     = 70, 385
 )
 
-// Colours that stay apart for the colour-blind, with dashes for print.
+// The colours stay distinct for colour-blind readers, and the dashes in print.
 var strokes = []struct{ colour, dashes string }{{"#0072b2", "none"}, {"#d55e00", "7 4"}, {"#009e73", "2 3"}}
 
 // A scale is a logarithmic axis.

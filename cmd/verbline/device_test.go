@@ -28,7 +28,7 @@ func requireSweep(t *testing.T, device, flags string) {
 
 // requireCarried checks by which protocol all of a pingpong's payload went.
 func requireCarried(t *testing.T, row bench.Row, byRendezvous bool) {
-	const barrierBytes = 4 // two barriers, a byte each way
+	const barrierBytes = 4 // Each of two barriers sends a byte each way.
 	eager, rendezvous := int64(2*row.Iterations*row.Size), int64(0)
 	if byRendezvous {
 		eager, rendezvous = rendezvous, eager

@@ -105,7 +105,7 @@ func TestGuestDoctorNamesNoLibrary(t *testing.T) {
 		"libibverbs.so.1": nil,
 		"librdmacm.so.1":  {"libibverbs.so.1", "libnl-3.so.200", "libnl-route-3.so.200", "libibverbs/librxe-*"},
 	} {
-		f := requireComplaints(t, consult(t, withOnlyLibraries(t, kept...), 1, "--device rxe0"), "failed libraries no_library")
+		f := requireProblems(t, runDoctorCommand(t, withOnlyLibraries(t, kept...), 1, "--device rxe0"), "failed libraries no_library")
 		require.Contains(t, f.Summary, missing+": cannot open shared object file")
 		requireRemedies(t, f, "shell", "install libibverbs1 librdmacm1", "docker", "RUN", "kubernetes", "image")
 	}
@@ -113,14 +113,14 @@ func TestGuestDoctorNamesNoLibrary(t *testing.T) {
 
 func TestGuestDoctorNamesNoProvider(t *testing.T) {
 	testbed.Guest(t)
-	f := requireComplaints(t, consult(t, hiding("/usr/lib/x86_64-linux-gnu/libibverbs"), 1, ""), "failed providers no_provider")
+	f := requireProblems(t, runDoctorCommand(t, hiding("/usr/lib/x86_64-linux-gnu/libibverbs"), 1, ""), "failed providers no_provider")
 	require.Equal(t, "rxe0", f.Subject)
 	requireRemedies(t, f, "shell", "ibverbs-providers", "docker", "ibverbs-providers")
 }
 
 func TestGuestDoctorNamesNoDeviceFile(t *testing.T) {
 	testbed.Guest(t)
-	f := requireComplaints(t, consult(t, hiding("/dev/infiniband"), 1, ""), "failed permissions no_device_file")
+	f := requireProblems(t, runDoctorCommand(t, hiding("/dev/infiniband"), 1, ""), "failed permissions no_device_file")
 	requireRemedies(t, f, "systemd", "PrivateDevices=no", "docker", "--device /dev/infiniband", "kubernetes", "device plugin")
 }
 
@@ -129,7 +129,7 @@ func TestGuestDoctorNamesNoPermission(t *testing.T) {
 		t.Run(files, func(t *testing.T) {
 			testbed.Shell(t, "chmod 600 /dev/infiniband/"+files+"*")
 			defer testbed.Shell(t, "chmod 666 /dev/infiniband/*")
-			f := requireComplaints(t, consult(t, asNobody("unlimited"), 1, ""), "failed permissions no_permission")
+			f := requireProblems(t, runDoctorCommand(t, asNobody("unlimited"), 1, ""), "failed permissions no_permission")
 			require.Contains(t, f.Subject, "/dev/infiniband/"+files)
 			requireRemedies(t, f, "shell", "chmod", "systemd", "DeviceAllow", "docker", "--device", "kubernetes", "device plugin")
 		})
@@ -139,13 +139,13 @@ func TestGuestDoctorNamesNoPermission(t *testing.T) {
 func TestGuestDoctorNamesTheLockedMemoryLimit(t *testing.T) {
 	testbed.Guest(t)
 	// RDMA works within 64 KiB, for a few connections.
-	report := consult(t, asNobody("65536"), 0, "--device rxe0")
-	f := requireComplaints(t, report, "warning memory memlock")
+	report := runDoctorCommand(t, asNobody("65536"), 0, "--device rxe0")
+	f := requireProblems(t, report, "warning memory memlock")
 	require.Contains(t, f.Summary, "64 KiB")
 	require.Contains(t, passedChecks(report), "loopback")
 	requireRemedies(t, f, "shell", "ulimit -l", "systemd", "LimitMEMLOCK=", "docker", "--ulimit memlock=", "kubernetes", "IPC_LOCK")
 
-	requireComplaints(t, consult(t, asNobody("0"), 1, "--device rxe0"), "failed memory memlock", "failed loopback memlock")
+	requireProblems(t, runDoctorCommand(t, asNobody("0"), 1, "--device rxe0"), "failed memory memlock", "failed loopback memlock")
 }
 
 // Each step breaks the machine further, so that it is put back only once.
@@ -158,14 +158,14 @@ func TestGuestDoctorNamesWhatIsWrongWithTheDevices(t *testing.T) {
 	if len(links) > 1 {
 		t.Run("one port is enough", func(t *testing.T) {
 			onLinks(t, links[1:], flush)
-			f := requireComplaints(t, consult(t, nil, 0, ""), "warning addresses no_address")
+			f := requireProblems(t, runDoctorCommand(t, nil, 0, ""), "warning addresses no_address")
 			require.Equal(t, "siw0:1", f.Subject)
 			requireRemedies(t, f, "shell", "dev iwarp0")
 		})
 	}
 	t.Run("no address", func(t *testing.T) {
 		onLinks(t, links, flush)
-		f := requireComplaints(t, consult(t, nil, 1, ""), "failed addresses no_address")
+		f := requireProblems(t, runDoctorCommand(t, nil, 1, ""), "failed addresses no_address")
 		requireRemedies(t, f, "shell", "dev roce0", "docker", "--network host", "kubernetes", "hostNetwork")
 	})
 	t.Run("port down", func(t *testing.T) {
@@ -173,23 +173,23 @@ func TestGuestDoctorNamesWhatIsWrongWithTheDevices(t *testing.T) {
 		for _, l := range links {
 			l.await(t, "state", "DOWN")
 		}
-		f := requireComplaints(t, consult(t, nil, 1, ""), "failed ports port_down")
+		f := requireProblems(t, runDoctorCommand(t, nil, 1, ""), "failed ports port_down")
 		requireRemedies(t, f, "shell", "ip link set roce0 up")
 	})
 	t.Run("no device", func(t *testing.T) {
 		onLinks(t, links, "rdma link delete DEVICE")
 		testbed.Shell(t, links[0].raise())
-		f := requireComplaints(t, consult(t, nil, 1, ""), "failed devices no_device")
+		f := requireProblems(t, runDoctorCommand(t, nil, 1, ""), "failed devices no_device")
 		requireRemedies(t, f, "shell", "TCP is faster than soft-RoCE")
 
 		follow(t, f, "rdma link add")
-		requireComplaints(t, consult(t, nil, 0, ""))
+		requireProblems(t, runDoctorCommand(t, nil, 0, ""))
 	})
 
 	// Other tests share the guest, so it must be whole again.
 	restore()
-	report := consult(t, asNobody("8388608"), 0, "")
-	requireComplaints(t, report)
+	report := runDoctorCommand(t, asNobody("8388608"), 0, "")
+	requireProblems(t, report)
 	require.Equal(t, len(links), strings.Count(report.String(), "checked data"))
 }
 
@@ -231,8 +231,8 @@ func TestTwoHostsDoctorNamesWhatBlocksThePath(t *testing.T) {
 				status, complaints = 1, []string{c.complaint}
 			}
 			address := map[string]string{"rxe0": "192.0.2.1:18516", "siw0": "198.51.100.1:18516"}[c.device]
-			report := consult(t, nil, status, "--device "+c.device+" "+address)
-			requireComplaints(t, report, complaints...)
+			report := runDoctorCommand(t, nil, status, "--device "+c.device+" "+address)
+			requireProblems(t, report, complaints...)
 			require.Equal(t, c.passed, passedChecks(report))
 			require.Contains(t, report.String(), c.says)
 		})

@@ -12,9 +12,9 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// consult runs the doctor, and requires that its status, its verdict and its
+// runDoctorCommand runs the doctor, and requires that its status, its verdict and its
 // findings agree.
-func consult(t *testing.T, c confinement, status int, args string) (report doctor.Report) {
+func runDoctorCommand(t *testing.T, c confinement, status int, args string) (report doctor.Report) {
 	t.Helper()
 	stdout, _ := c.run(t, status, "doctor --json "+args)
 	require.NoError(t, json.Unmarshal([]byte(stdout), &report))
@@ -24,15 +24,16 @@ func consult(t *testing.T, c confinement, status int, args string) (report docto
 	return report
 }
 
-// requireComplaints requires exactly these warnings and failures, each given as
+// requireProblems requires exactly these warnings and failures, each given as
 // "status check cause", however many subjects share it. It returns the first.
-func requireComplaints(t *testing.T, report doctor.Report, want ...string) (first doctor.Finding) {
+func requireProblems(t *testing.T, report doctor.Report, want ...string) (first doctor.Finding) {
 	t.Helper()
 	var got []string
 	for _, f := range report.Findings {
 		if f.Status == doctor.Warning || f.Status == doctor.Failed {
 			require.NotEmpty(t, f.Remedies)
-			if got = append(got, string(f.Status)+" "+f.Check+" "+f.Cause); len(got) == 1 {
+			got = append(got, string(f.Status)+" "+f.Check+" "+f.Cause)
+			if len(got) == 1 {
 				first = f
 			}
 		}
@@ -80,7 +81,7 @@ func TestDoctorRefusesMistakes(t *testing.T) {
 func TestDeviceDoctorFindsAHealthyHostAndPeer(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		_, address := startListener(t, "--device "+device)
-		report := consult(t, nil, 0, "--device "+device+" "+address)
+		report := runDoctorCommand(t, nil, 0, "--device "+device+" "+address)
 		require.Equal(t, localChecks+" tcp hello peer_rdma route connect proof", passedChecks(report))
 		require.Regexp(t, `loopback +`+device+`:\d+: checked data .*: [1-9]\d* KiB eagerly`, report.String())
 		require.Contains(t, report.String(), "through "+device+":")

@@ -19,7 +19,7 @@ import (
 type flagSet struct {
 	set   *flag.FlagSet
 	help  strings.Builder
-	given map[string]string // each flag's value as it was typed, by its first name
+	given map[string]string // It maps each flag's first name to its value as typed.
 }
 
 func newFlagSet(synopsis string) *flagSet {
@@ -91,7 +91,8 @@ func text[T ~string](p *T) func(string) error {
 
 func boolean(p *bool) func(string) error {
 	return func(s string) (err error) {
-		if *p, err = strconv.ParseBool(s); err != nil {
+		*p, err = strconv.ParseBool(s)
+		if err != nil {
 			return errors.New("use true or false")
 		}
 		return nil
@@ -100,7 +101,8 @@ func boolean(p *bool) func(string) error {
 
 func number(p *int, least, most int) func(string) error {
 	return func(s string) (err error) {
-		if *p, err = strconv.Atoi(s); err != nil || *p < least || *p > most {
+		*p, err = strconv.Atoi(s)
+		if err != nil || *p < least || *p > most {
 			return fmt.Errorf("use a whole number from %d to %d", least, most)
 		}
 		return nil
@@ -110,7 +112,8 @@ func number(p *int, least, most int) func(string) error {
 func byteCount[T int | int64](p *T) func(string) error {
 	return func(s string) error {
 		n, err := size.Parse(s)
-		if *p = T(n); err == nil && (n == 0 || int64(*p) != n) {
+		*p = T(n)
+		if err == nil && (n == 0 || int64(*p) != n) {
 			return fmt.Errorf("a size of %d bytes is out of range", n)
 		}
 		return err
@@ -119,15 +122,16 @@ func byteCount[T int | int64](p *T) func(string) error {
 
 func duration(p *time.Duration) func(string) error {
 	return func(s string) (err error) {
-		if *p, err = time.ParseDuration(s); err != nil || *p <= 0 {
+		*p, err = time.ParseDuration(s)
+		if err != nil || *p <= 0 {
 			return errors.New("use a positive time with its unit, such as 50us or 2s")
 		}
 		return nil
 	}
 }
 
-// durationOrOff makes "off" negative. So too "0", since a zero field would
-// choose the default, and what is negative already.
+// durationOrOff stores -1 for "off" and for any negative time. It does so for "0"
+// too, since a zero field would choose the default.
 func durationOrOff(p *time.Duration) func(string) error {
 	return func(s string) error {
 		if d, err := time.ParseDuration(s); err == nil && d <= 0 || s == "off" || s == "-1" {

@@ -153,7 +153,7 @@ func TestKilledListenerEndsTheClient(t *testing.T) {
 func TestChildEndsWithItsParent(t *testing.T) {
 	child := commandFor(t, "pingpong --listen 127.0.0.1:0")
 	child.Env = append(child.Env, childEnv+"=1")
-	stdout, err := child.Output() // with its input at an end, as a dead parent leaves it
+	stdout, err := child.Output() // Its input is at an end, as a dead parent leaves it.
 	require.NoError(t, err)
 	require.Contains(t, string(stdout), listening)
 }

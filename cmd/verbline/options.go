@@ -39,32 +39,32 @@ func (o *options) define() {
 	b, p := o.benchmark, &o.plan
 	f := newFlagSet(fmt.Sprintf(synopsis, b.Name, b.Summary))
 	o.flags = f
-	usual, _ := bench.Plan{Benchmark: b.Name}.WithDefaults()
+	defaults, _ := bench.Plan{Benchmark: b.Name}.WithDefaults()
 
 	f.heading("What to measure:")
-	f.add("-m, --message-size [MIN:]MAX", fmt.Sprintf("sizes, doubling (%d:%d)", usual.MinSize, usual.MaxSize), sizeRange(&p.MinSize, &p.MaxSize))
+	f.add("-m, --message-size [MIN:]MAX", fmt.Sprintf("sizes, doubling (%d:%d)", defaults.MinSize, defaults.MaxSize), sizeRange(&p.MinSize, &p.MaxSize))
 	f.add("-i, --iterations N", "timed iterations for each size", number(&p.Iterations, 1, math.MaxInt32))
 	f.add("-x, --warmup N", "untimed iterations before them", number(&p.Warmup, 0, math.MaxInt32))
 	f.add("--time DURATION|off", "iterate less, so that a size takes about this long (1s; off with -i)", durationOrOff(&p.TimeLimit))
 	window := "only for bw, bibw and rate"
 	if b.Bandwidth {
-		window = fmt.Sprintf("messages sent before waiting for the peer (%d)", usual.Window)
+		window = fmt.Sprintf("messages sent before waiting for the peer (%d)", defaults.Window)
 	}
 	f.add("-W, --window-size N", window, number(&p.Window, 1, math.MaxInt32))
-	if usual.Connections > 1 {
-		f.add("--connections N", fmt.Sprintf("connections between the two ends (%d)", usual.Connections), number(&p.Connections, 1, math.MaxInt32))
+	if defaults.Connections > 1 {
+		f.add("--connections N", fmt.Sprintf("connections between the two ends (%d)", defaults.Connections), number(&p.Connections, 1, math.MaxInt32))
 	}
 	if b.Collective {
 		f.add("-n, --ranks N", "ranks, of which the listener is one (2)", number(&p.Ranks, 2, math.MaxInt32))
 		f.add("--ranks-per-process N", "ranks in each process but the listener's (1)", number(&o.perProcess, 1, math.MaxInt32))
 	}
 	f.add("-c, --validation", "check every byte; the times include the checking", boolean(&p.Check))
-	f.add("--api NAME", fmt.Sprintf("what moves the data, one of %v (%s)", b.APIs, usual.API), text(&p.API))
+	f.add("--api NAME", fmt.Sprintf("what moves the data, one of %v (%s)", b.APIs, defaults.API), text(&p.API))
 	f.add("--compare", "run on RDMA, on TCP and on any baseline, and show them side by side", boolean(&o.compare))
 
 	f.heading("Peers:")
 	f.add("--listen [HOST]:PORT", "serve one client after another", text(&o.listen))
-	f.add("--timeout DURATION", fmt.Sprintf("give up after this long without progress (%v)", usual.Timeout), duration(&p.Timeout))
+	f.add("--timeout DURATION", fmt.Sprintf("give up after this long without progress (%v)", defaults.Timeout), duration(&p.Timeout))
 
 	f.addConfig(&o.config)
 
@@ -82,14 +82,14 @@ func parseOptions(b bench.Benchmark, args []string, stdout io.Writer) (*options,
 	if err != nil {
 		return nil, err
 	}
-	if err := o.settle(rest); err != nil {
+	if err := o.resolve(rest); err != nil {
 		return nil, usageError{err}
 	}
 	return o, nil
 }
 
-// settle fills in what depends on more than one flag, and rejects contradictions.
-func (o *options) settle(addresses []string) (err error) {
+// resolve fills in what depends on more than one flag, and rejects contradictions.
+func (o *options) resolve(addresses []string) (err error) {
 	if o.flags.has("listen") {
 		addresses = append(addresses, o.listen)
 	} else if len(addresses) > 0 {
@@ -103,10 +103,11 @@ func (o *options) settle(addresses []string) (err error) {
 	if o.flags.has("x") && o.plan.Warmup == 0 {
 		o.plan.Warmup = -1
 	}
-	if o.plan, err = o.plan.WithDefaults(); err != nil {
+	o.plan, err = o.plan.WithDefaults()
+	if err != nil {
 		return err
 	}
-	// With a peer, so that a broken cluster cannot pass.
+	// A run against a peer requires RDMA, so that a broken cluster cannot pass on TCP.
 	if !o.flags.has("mode") && (o.peer != "" || o.plan.API == bench.Verbs && o.listen == "") {
 		o.config.Mode = conn.RequireRDMA
 	}

@@ -55,7 +55,7 @@ func TestDefaultsThatDependOnOtherFlags(t *testing.T) {
 
 func TestChildrenInheritTheFlags(t *testing.T) {
 	parent := parse(t, "alltoall --ranks 4 -c --spin 5us --message-size 8:64 --mode tcp --svg chart.svg")
-	child := parse(t, strings.Join(parent.inherited(), " "))
+	child := parse(t, strings.Join(parent.childArgs(), " "))
 	require.Equal(t, parent.plan, child.plan)
 	require.Equal(t, conn.Config{Mode: conn.TCPOnly, Spin: 5 * time.Microsecond}, child.config)
 	require.Empty(t, child.svg)

@@ -35,7 +35,7 @@ func quantity(b bench.Benchmark) string {
 	return "Latency (us)"
 }
 
-// mean returns that quantity.
+// mean returns the value of a row's first column.
 func mean(row bench.Row) float64 { return cmp.Or(row.Latency, row.Bandwidth) }
 
 type column struct {
@@ -92,7 +92,7 @@ func writeLine(line *strings.Builder, size int, columns []column, titles bool) {
 }
 
 func tablePrinter(o *options, w io.Writer) printer {
-	var heading string // the transport that the header named
+	var heading string // This is the transport that the header named.
 	return func(row bench.Row, first bool) error {
 		var out strings.Builder
 		if first {
@@ -105,7 +105,7 @@ func tablePrinter(o *options, w io.Writer) printer {
 		}
 		writeLine(&out, row.Size, columns(o, row), false)
 		if row.Failover {
-			out.WriteString("  # failover to TCP" + because(row))
+			out.WriteString("  # failover to TCP" + fallbackNote(row))
 		} else if row.Transport != heading {
 			out.WriteString("  # on " + strings.ToUpper(row.Transport))
 		}
@@ -123,9 +123,9 @@ func writeHeader(w io.Writer, b bench.Benchmark, row bench.Row) {
 	case row.Transport == "rdma":
 		fmt.Fprintf(w, "# Transport: RDMA, %s\n", path)
 	case row.Device != "":
-		fmt.Fprintf(w, "# Transport: RDMA, %s; and in part TCP%s\n", path, because(row))
+		fmt.Fprintf(w, "# Transport: RDMA, %s; and in part TCP%s\n", path, fallbackNote(row))
 	default:
-		fmt.Fprintf(w, "# Transport: TCP%s\n", because(row))
+		fmt.Fprintf(w, "# Transport: TCP%s\n", fallbackNote(row))
 	}
 	if onMessages(row) {
 		fmt.Fprintf(w, "# API: %s\n", row.API)
@@ -141,8 +141,8 @@ func writeHeader(w io.Writer, b bench.Benchmark, row bench.Row) {
 	}
 }
 
-// because keeps a reason to one line, so that the table stays easy to parse.
-func because(row bench.Row) string {
+// fallbackNote says why a row is on TCP, in one line so that the table stays easy to parse.
+func fallbackNote(row bench.Row) string {
 	if row.Fallback == "" {
 		return ""
 	}
