@@ -1,5 +1,5 @@
-// Package fifo has a queue that costs little while it is idle, and stops
-// allocating once it has grown.
+// Package fifo has queues that cost little while they are idle, and stop
+// allocating once they have grown.
 package fifo
 
 // A Queue is a ring that grows to its high-water mark. The zero value is empty.
