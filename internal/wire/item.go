@@ -12,7 +12,7 @@ const (
 	Begin   Tag = 2  // size of the body; the header. Mode 1 offers to write the body in place
 	Body    Tag = 3  // more of the body that was begun
 	Abort   Tag = 4  // the message that was begun is withdrawn
-	Room    Tag = 5  // total of the message window that has been freed
+	Room    Tag = 5  // total of the message quota that has been freed
 	Place   Tag = 6  // Begins so far, address, key. Mode 1 takes the offer, for link Aux
 	Open    Tag = 7  // window, size. Mode is its Rights
 	Key     Tag = 8  // window, address, key, for link Aux
@@ -20,6 +20,13 @@ const (
 	Revoked Tag = 10 // window
 	Do      Tag = 11 // window, offset, size; the operand. Mode is a Verb, and Aux a Reducer
 	Done    Tag = 12 // the result of the oldest Do. Mode 1 means that the window had gone
+)
+
+// The modes of items that have two.
+const (
+	Offered    = 1 // A Begin offers to write the body in place.
+	Taken      = 1 // A Place takes the offer.
+	WindowGone = 1 // A Done found no window.
 )
 
 // Sizes in a message connection.

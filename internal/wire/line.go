@@ -39,12 +39,12 @@ type Line struct {
 
 // Terms are what each side states about itself.
 type Terms struct {
-	Version  int    `json:"version"`
-	Features uint64 `json:"features,omitempty"` // those that both sides set are in force
-	Window   int    `json:"window"`
-	Strict   bool   `json:"strict,omitempty"` // never carries data over TCP
+	Version  int      `json:"version"`
+	Features Features `json:"features,omitempty"`
+	Window   int      `json:"window"`
+	Strict   bool     `json:"strict,omitempty"` // It never carries payload over TCP.
 
-	MaxMessage int64 `json:"max_message,omitempty"` // the longest body that it takes
+	MaxMessage int64 `json:"max_message,omitempty"` // It takes no longer body.
 }
 
 // The kinds of connection.
@@ -60,7 +60,7 @@ const NotAStream = "verbline: this port takes messages, not a stream\r\n"
 type Hello struct {
 	Terms
 	Kind        string         `json:"kind"`
-	From        netip.AddrPort `json:"from"` // the dialler's address as it sees it
+	From        netip.AddrPort `json:"from"` // This is the dialler's address as it sees it.
 	BypassProxy bool           `json:"bypass_proxy,omitempty"`
 }
 
@@ -68,7 +68,7 @@ type Hello struct {
 // that carries a refusal ends the handshake.
 type Offer struct {
 	Terms
-	Kind         string     `json:"kind,omitempty"` // the listener's, unless it is KindStream
+	Kind         string     `json:"kind,omitempty"` // It is left out for KindStream.
 	Refusal      *Reason    `json:"refusal,omitempty"`
 	Token        []byte     `json:"token,omitempty"`
 	Endpoints    []Endpoint `json:"endpoints,omitempty"`
@@ -103,13 +103,13 @@ type Identity struct {
 // A Pair asks the listener to connect a queue pair by hand.
 type Pair struct {
 	Token    []byte   `json:"token"`
-	Site     int      `json:"site"` // an index into the offer's sites
+	Site     int      `json:"site"` // This is an index into the offer's sites.
 	Identity Identity `json:"identity"`
 }
 
 // Ready says that the listener's queue pair can take the proof.
 type Ready struct {
-	Identity *Identity `json:"identity,omitempty"` // in answer to a Pair
+	Identity *Identity `json:"identity,omitempty"` // It is set in answer to a Pair.
 }
 
 // A Verdict is each side's last line. Without a refusal it is a yes.

@@ -32,7 +32,7 @@ type Header struct {
 	Flags    Flags
 	Credits  uint8
 	SlotSize uint8
-	Offset   uint32 // of the stream, before this frame's bytes
+	Offset   uint32 // This is the stream's offset before the frame's bytes.
 	Ack      uint32
 	Limit    uint32
 }
@@ -61,7 +61,7 @@ func (h *Header) Parse(frame []byte) (body []byte, err error) {
 }
 
 // Widen restores an offset from its low bits, given the highest seen so far.
-// Windows are far below 2 GiB, so one that seems to lie behind is merely stale,
+// Byte windows are far below 2 GiB, so one that seems to lie behind is merely stale,
 // and comes back as known.
 func Widen(low uint32, known uint64) uint64 {
 	return known + uint64(max(int32(low-uint32(known)), 0))

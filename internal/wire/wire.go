@@ -8,16 +8,16 @@ import "encoding/binary"
 // Flags qualify a frame. A receiver ignores those it does not know.
 type Flags uint8
 
-// Flags of both links, then those of one.
+// The flags.
 const (
-	AckNow  Flags = 1 << 0 // acknowledge without delay
-	Blocked Flags = 1 << 1 // the sender has used up its window
+	AckNow  Flags = 1 << 0 // The sender asks for an acknowledgement without delay.
+	Blocked Flags = 1 << 1 // The sender has used up the byte window.
 
-	Backlog Flags = 1 << 2 // RDMA: more bytes were waiting than the slot could hold
-	Grants  Flags = 1 << 3 // RDMA: flips each time the grant credit is returned
+	Backlog Flags = 1 << 2 // On RDMA, more bytes were waiting than the slot could hold.
+	Grants  Flags = 1 << 3 // On RDMA, this flips each time the grant credit is returned.
 
-	Closed Flags = 1 << 4 // TCP, on Fin: the sender will not read either
-	Unread Flags = 1 << 5 // TCP, on Fin: it closed with bytes unread
+	Closed Flags = 1 << 4 // On a Fin, the sender will not read either.
+	Unread Flags = 1 << 5 // On a Fin, the sender closed with bytes unread.
 )
 
 // If returns f when on is true, and no flags otherwise.

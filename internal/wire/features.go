@@ -1,0 +1,12 @@
+package wire
+
+// Features is a set of additions to version 1 of the protocol. Each new record, frame
+// or item gets a bit, and is sent only if both sides have set that in their terms.
+// A bit is never given a second meaning.
+type Features uint64
+
+// Supported is every feature that this code has. There are none yet.
+const Supported Features = 0
+
+// Has reports whether all of features are in f.
+func (f Features) Has(features Features) bool { return f&features == features }
