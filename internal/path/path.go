@@ -1,0 +1,262 @@
+package path
+
+import (
+	"errors"
+	"fmt"
+)
+
+// A State says what has become of the connection's newest polled link.
+type State uint8
+
+const (
+	// OnSocket has no such link, and payload goes over the socket.
+	OnSocket State = iota
+
+	// StandingBy lasts from our accepting a new link until the peer's verdict. No
+	// payload is sent, so that our yes marks where the socket's part of the stream ends.
+	StandingBy
+
+	// Active has payload going over the link.
+	Active
+
+	// Draining has stopped the link, which may still hold frames that arrived.
+	Draining
+
+	// AwaitingOffset has sent its Switch, and needs the peer's.
+	AwaitingOffset
+
+	// Closing is Draining for a connection that has ended.
+	Closing
+
+	// Closed has no link, and never will.
+	Closed
+)
+
+// An Action is a set of things that the engine must do, in the order of their values.
+type Action uint8
+
+const (
+	// StopLink asks for the link to be stopped and drained, and then for [Path.Drained].
+	StopLink Action = 1 << iota
+
+	// SendSwitch asks for a Switch record with the offset that has been received.
+	SendSwitch
+
+	// Rewind asks for the stream to be sent again from [Path.PeerOffset].
+	Rewind
+
+	// FailOver says that payload now goes over the socket.
+	FailOver
+
+	// Fail asks for the connection to be ended with [Path.Cause].
+	Fail
+
+	// SendProbe asks for a Probe record.
+	SendProbe
+
+	// Poll asks for a fresh poll of the link, and then for [Path.Polled].
+	Poll
+
+	// SendArrivals asks for an Arrivals record about [Path.ProbedEpoch].
+	SendArrivals
+)
+
+// graceTicks is how long a strict path waits for a Fin to explain why its link ended.
+const graceTicks = 4
+
+// A Cause is why a link ended.
+type Cause struct {
+	Err    error
+	Source Source
+}
+
+// A Source says how much a cause is worth. A later one explains more.
+type Source uint8
+
+const (
+	// Symptom only shows that the link has ended, as a flushed request does.
+	Symptom Source = iota
+
+	// Peer is the peer's own account.
+	Peer
+
+	// Local is a failure that this side found.
+	Local
+)
+
+// A Path is the state of one connection's links.
+type Path struct {
+	state  State
+	strict bool   // Payload never goes over the socket.
+	epoch  uint16 // This counts the connection's polled links.
+	cause  Cause  // It is zero while the link is active.
+	onLink bool   // See OnLink.
+
+	peerSwitched bool // The peer's Switch has come, and the failover is not complete.
+	peerOffset   uint64
+	peerCause    Cause
+
+	ticksSinceFailure int
+	probe             probe
+	answer            answer
+}
+
+// New returns a path that is on the socket. A strict one must be given a link at once.
+func New(strict bool) Path { return Path{strict: strict} }
+
+// State returns the path's state.
+func (p *Path) State() State { return p.state }
+
+// Epoch returns the number of the newest link. The first is 1.
+func (p *Path) Epoch() uint16 { return p.epoch }
+
+// Cause returns why the newest link ended.
+func (p *Path) Cause() Cause { return p.cause }
+
+// PeerOffset returns what the peer had received when that link ended.
+func (p *Path) PeerOffset() uint64 { return p.peerOffset }
+
+// OnLink reports whether to tell the application that the link carries the
+// connection, or did when it ended. That stops being so when a failover is complete,
+// or as soon as a strict path knows that its link is lost.
+func (p *Path) OnLink() bool { return p.onLink }
+
+// AwaitsExplanation reports whether to put off draining a link that has shown only
+// a symptom. An event that tells more may be close behind.
+func (p *Path) AwaitsExplanation() bool {
+	return p.state == Draining && p.cause.Source == Symptom && !p.peerSwitched
+}
+
+// Accept records that this side has said yes to a new link.
+func (p *Path) Accept() {
+	if p.state == OnSocket {
+		p.state = StandingBy
+	}
+}
+
+// Decline records that a handshake has ended without a link. An error means that
+// the peer broke the rules.
+func (p *Path) Decline() error {
+	if p.state != StandingBy {
+		return nil
+	}
+	p.state = OnSocket
+	if p.peerSwitched {
+		return errors.New("a switch from a link that was never agreed")
+	}
+	return nil
+}
+
+// CanAttach reports whether the path can take a new link.
+func (p *Path) CanAttach() bool { return p.state == OnSocket || p.state == StandingBy }
+
+// Attach makes a new link the active one. [Path.CanAttach] must be true.
+func (p *Path) Attach() Action {
+	p.state, p.onLink, p.cause, p.probe = Active, true, Cause{}, probe{}
+	p.epoch++
+	if p.peerSwitched {
+		return p.LinkFailed(p.peerCause) // The peer has lost this link already.
+	}
+	return 0
+}
+
+// LinkFailed takes in a reason to give the link up. While it drains, a better
+// reason takes the place of the first.
+func (p *Path) LinkFailed(cause Cause) (todo Action) {
+	switch p.state {
+	case Active:
+		p.state, p.cause, p.answer.awaitsPoll = Draining, cause, false
+		todo = StopLink
+	case Draining, AwaitingOffset:
+		if cause.Source > p.cause.Source {
+			p.cause = cause
+		}
+	default:
+		return 0
+	}
+	// A symptom alone may only mean that the peer has closed.
+	if p.strict && (p.cause.Source != Symptom || p.peerSwitched) {
+		p.onLink = false
+	}
+	return todo
+}
+
+// SwitchArrived takes in the peer's Switch. An error means that the peer broke the rules.
+func (p *Path) SwitchArrived(epoch uint16, offset uint64, cause Cause) (Action, error) {
+	current := epoch == p.epoch && (p.state == Active || p.state == Draining || p.state == AwaitingOffset)
+	// The peer may be done with a link that this side is about to attach.
+	next := epoch == p.epoch+1 && p.state == StandingBy
+	if p.peerSwitched || !current && !next {
+		return 0, fmt.Errorf("a switch from link %d, which is not in use", epoch)
+	}
+	p.peerSwitched, p.peerOffset, p.peerCause = true, offset, cause
+	todo := p.LinkFailed(cause)
+	if p.state == AwaitingOffset {
+		todo |= p.complete()
+	}
+	return todo, nil
+}
+
+// Drained records that the link has stopped, and that all it held has been taken in.
+func (p *Path) Drained() Action {
+	if p.state == Closing {
+		p.state = Closed
+		return 0
+	}
+	p.state = AwaitingOffset
+	if p.peerSwitched {
+		return SendSwitch | p.complete()
+	}
+	return SendSwitch
+}
+
+// complete acts once both offsets are known. Until then the link may have ended
+// only because the peer has closed, or died.
+func (p *Path) complete() Action {
+	p.peerSwitched, p.peerCause, p.onLink = false, Cause{}, false
+	if p.strict {
+		p.state = Closed
+		return Rewind | Fail
+	}
+	p.state = OnSocket
+	return Rewind | FailOver
+}
+
+// End records that the connection has ended. If either side had called Close it is
+// orderly, which explains whatever the link has reported meanwhile.
+func (p *Path) End(orderly bool) (todo Action) {
+	if orderly && (p.state == Draining || p.state == AwaitingOffset) && p.ticksSinceFailure <= graceTicks {
+		p.onLink = true
+	}
+	switch p.state {
+	case Active:
+		p.state, todo = Closing, StopLink
+	case Draining, Closing:
+		p.state = Closing
+	default:
+		p.state = Closed
+	}
+	return todo
+}
+
+// NeedsTicks reports whether [Path.SlowTick] has anything to look after.
+func (p *Path) NeedsTicks(link Traffic) bool {
+	return p.state == Active && p.Unconfirmed(link) || p.inGrace()
+}
+
+func (p *Path) inGrace() bool { return p.strict && (p.state == Draining || p.state == AwaitingOffset) }
+
+// SlowTick is called four times a second, with the active link's counts if there is one.
+func (p *Path) SlowTick(link Traffic) Action {
+	if p.state == Active && p.probe.due(link) {
+		return SendProbe
+	}
+	if p.inGrace() {
+		p.ticksSinceFailure++
+		if p.ticksSinceFailure > graceTicks {
+			p.onLink = false
+			return Fail
+		}
+	}
+	return 0
+}

@@ -1,0 +1,106 @@
+package path
+
+import "errors"
+
+// ErrSilent is why a link is given up that has reported no error.
+var ErrSilent = errors.New("the RDMA path has gone silent: the peer answers over TCP, but frames do not reach it; check the link, and that firewalls pass UDP 4791")
+
+// These are counted in slow ticks.
+const (
+	// quietTicks is how long frames go unconfirmed before the peer is asked about them.
+	quietTicks = 4
+
+	// againTicks lies between the peer's answer and asking again.
+	againTicks = 3
+)
+
+// Traffic is what a link has done so far.
+type Traffic struct {
+	FramesSent uint64
+
+	// Heard counts frames that arrived, and anything else that shows the path to work.
+	Heard uint64
+}
+
+// A probe tells a silent path from a paused peer, by asking over the socket how many
+// frames have arrived. A paused peer does not answer, and is waited for.
+type probe struct {
+	confirmed uint64 // This many frames are known to have arrived.
+	heard     uint64 // This was Traffic.Heard at the last tick.
+	quiet     int    // This counts slow ticks with nothing from the peer.
+
+	asking      bool
+	sentAtProbe uint64
+	missing     bool // By the last answer, frames were missing.
+	lastAnswer  uint64
+}
+
+// due is called every slow tick, and reports whether to ask.
+func (p *probe) due(link Traffic) bool {
+	heard := link.Heard != p.heard
+	p.heard = link.Heard
+	if heard || p.confirmed >= link.FramesSent {
+		p.quiet, p.missing = 0, false
+		return false
+	}
+	p.quiet = min(p.quiet+1, quietTicks)
+	if p.asking || p.quiet < quietTicks {
+		return false
+	}
+	p.asking, p.sentAtProbe = true, link.FramesSent
+	return true
+}
+
+// answered takes in the peer's count, and reports whether the path is dead: two
+// answers in a row had frames missing, and showed no progress.
+func (p *probe) answered(arrived uint64) (dead bool) {
+	if !p.asking {
+		return false
+	}
+	dead = p.missing && arrived == p.lastAnswer
+	p.asking, p.confirmed = false, min(arrived, p.sentAtProbe)
+	p.missing, p.lastAnswer, p.quiet = arrived < p.sentAtProbe, arrived, quietTicks-againTicks
+	return dead
+}
+
+// Unconfirmed reports whether the link has sent frames that are not known to have arrived.
+func (p *Path) Unconfirmed(link Traffic) bool { return p.probe.confirmed < link.FramesSent }
+
+// Quiet reports whether the link has heard nothing since the last slow tick.
+func (p *Path) Quiet(link Traffic) bool { return link.Heard == p.probe.heard }
+
+// ArrivalsArrived takes in the peer's answer to a probe.
+func (p *Path) ArrivalsArrived(epoch uint16, frames uint64) Action {
+	if p.state != Active || epoch != p.epoch || !p.probe.answered(frames) {
+		return 0
+	}
+	return p.LinkFailed(Cause{ErrSilent, Local})
+}
+
+// An answer is what this side owes to the peer's probe.
+type answer struct {
+	epoch      uint16
+	awaitsPoll bool
+}
+
+// ProbeArrived takes in the peer's probe. The answer waits for a poll, since frames
+// may lie in the completion queue of a process that is short of time.
+func (p *Path) ProbeArrived(epoch uint16) Action {
+	p.answer = answer{epoch: epoch, awaitsPoll: p.state == Active}
+	if p.answer.awaitsPoll {
+		return Poll
+	}
+	return SendArrivals
+}
+
+// WantsPoll reports whether a [Poll] has been asked for and not yet made.
+func (p *Path) WantsPoll() bool { return p.answer.awaitsPoll }
+
+// Polled records that it has been made.
+func (p *Path) Polled() Action {
+	p.answer.awaitsPoll = false
+	return SendArrivals
+}
+
+// ProbedEpoch returns the link that the peer's last probe asked about.
+func (p *Path) ProbedEpoch() uint16 { return p.answer.epoch }
