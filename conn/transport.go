@@ -61,7 +61,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 	}
 	selector, _ := rdma.ParseSelector(cfg.Device) // withDefaults has checked it.
 	t := &Transport{
-		cfg: cfg, invalid: invalid, sweeper: engine.NewSweeper(), pool: buffer.NewPool(host),
+		cfg: cfg, invalid: invalid, sweeper: engine.NewSweeper(), pool: buffer.NewPool(engine.Mapper{Host: host}),
 		side: &handshake.Side{Settings: handshake.Settings{
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
 			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage,

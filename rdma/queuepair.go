@@ -24,6 +24,7 @@ type QueuePair struct {
 	trafficClass uint8
 	peerParam    verbs.ConnParam // It comes from the request that Accept answers.
 	byHand       *byHandState
+	stopped      bool
 
 	mu        sync.Mutex
 	failure   error
@@ -154,14 +155,20 @@ func (q *QueuePair) fail(err error) {
 }
 
 // Stop ends the connection, so that the device touches no more memory for it.
-// Completions that are already queued can still be polled.
+// Completions that are already queued can still be polled. The device may refuse;
+// see [QueuePair.Stopped].
 func (q *QueuePair) Stop() {
-	// Either may fail on a connection that is already down.
 	if q.id != nil && q.stuck() == nil {
-		_ = q.id.raw.Disconnect()
+		_ = q.id.raw.Disconnect() // It fails on a connection that is already down.
 	}
-	_ = q.qp.Modify(&verbs.QPAttr{State: verbs.StateError}, verbs.MaskState)
+	if q.qp.Modify(&verbs.QPAttr{State: verbs.StateError}, verbs.MaskState) == nil {
+		q.stopped = true
+	}
 }
+
+// Stopped reports whether Stop has taken effect. If it has not, the device may go on
+// using the memory of posted requests until Close.
+func (q *QueuePair) Stopped() bool { return q.stopped }
 
 // Close destroys the queue pair. Buffers that were posted to it may then be
 // released. Call it once.

@@ -35,7 +35,8 @@ func simulate(t *testing.T, test func(*rig)) {
 		require.NoError(t, err)
 		r.qp, _, err = host.QueuePairAt(sites[0], sites[0].Site, rdma.Options{})
 		require.NoError(t, err)
-		r.Pool = NewPool(host)
+		r.Pool = NewPool(mapper{host})
+		r.a.Open, r.b.Open = r.open, r.open
 
 		test(r)
 		time.Sleep(3 * sweepEvery) // Without Close: a pool must let go by itself.
@@ -48,6 +49,23 @@ func simulate(t *testing.T, test func(*rig)) {
 	})
 }
 
+// mapper and open do what a link does for the pool and for keys.
+type mapper struct{ host *rdma.Host }
+
+func (m mapper) Map(n int) (Mapping, error)                { return m.host.Map(n) }
+func (m mapper) Adopt(bytes []byte, readOnly bool) Mapping { return m.host.Adopt(bytes, readOnly) }
+
+func (r *rig) open(m Mapping, bytes []byte, read, write bool) (Target, error) {
+	return r.qp.Grant(m.(*rdma.Memory), bytes, read, write)
+}
+
+// pin leaves p's mapping registered and idle.
+func (r *rig) pin(p Part) {
+	pin, err := r.qp.Pin(p.Mapping().(*rdma.Memory))
+	require.NoError(r, err)
+	pin.Release()
+}
+
 func (r *rig) get(n int, keys *Keys) Part {
 	p, err := r.ForMessage(n, keys)
 	require.NoError(r, err)
@@ -55,9 +73,9 @@ func (r *rig) get(n int, keys *Keys) Part {
 	return p
 }
 
-// receive leaves keys with an idle grant to p, and reports whether that is new.
+// receive leaves keys with an idle key to p, and reports whether that is new.
 func (r *rig) receive(keys *Keys, p Part) bool {
-	g, fresh := keys.ForMessage(r.qp, p)
+	g, fresh := keys.ForMessage(p)
 	require.NotNil(r, g)
 	g.Done()
 	return fresh
@@ -101,8 +119,8 @@ func TestSmallMessagesTakeNoPageAndNoKey(t *testing.T) {
 	simulate(t, func(r *rig) {
 		for _, n := range []int{0, 1, minSmall, minSmall + 1, maxSmall} {
 			p := r.get(n, &r.a)
-			assert.Nil(r, p.Pin(r.qp))
-			assert.Nil(r, r.a.ForWindow(r.qp, p, true, true))
+			assert.Nil(r, p.Mapping())
+			assert.Nil(r, r.a.ForWindow(p, true, true))
 			p.Release()
 			assert.Zero(r, r.idleBlocks())
 		}
@@ -128,8 +146,8 @@ func TestIdleBlocksAreBounded(t *testing.T) {
 func TestClosedPoolFreesBlocksAsTheyAreReleased(t *testing.T) {
 	simulate(t, func(r *rig) {
 		idle, held := r.get(large, nil), r.get(large, nil)
-		idle.Pin(r.qp).Release()
-		held.Pin(r.qp).Release()
+		r.pin(idle)
+		r.pin(held)
 		idle.Release()
 		r.Close()
 		assert.Equal(r, 1, r.sim.Live().Regions)
@@ -143,7 +161,7 @@ func TestAdoptedMemoryIsLetGoAtItsLastRelease(t *testing.T) {
 		mapping := r.get(large, nil)
 		defer mapping.Release()
 		p := r.Adopt(mapping.Bytes, false)
-		p.Pin(r.qp).Release()
+		r.pin(p)
 		r.receive(&r.a, p)
 		require.Equal(r, 2, r.sim.Live().Regions)
 		p.Release()
@@ -219,7 +237,7 @@ func TestKeyDiesBeforeItsBlockIsHandedToAnother(t *testing.T) {
 			taken := r.get(large, keys)
 			defer taken.Release()
 			assert.True(r, keyed[taken.block])
-			assert.Empty(r, taken.block.grants)
+			assert.Empty(r, taken.block.keys)
 			assert.Equal(r, 4-i, r.liveKeys())
 		}
 	})
@@ -228,8 +246,8 @@ func TestKeyDiesBeforeItsBlockIsHandedToAnother(t *testing.T) {
 func TestKeyInUseOutlastsClaimsButNotItsLink(t *testing.T) {
 	simulate(t, func(r *rig) {
 		p := r.get(large, nil)
-		window := r.a.ForWindow(r.qp, p, true, false)
-		message, _ := r.a.ForMessage(r.qp, p)
+		window := r.a.ForWindow(p, true, false)
+		message, _ := r.a.ForMessage(p)
 		p.Claim(&r.b)
 		r.a.Age(0)
 		assert.Equal(r, 2, r.liveKeys())

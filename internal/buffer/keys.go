@@ -4,31 +4,51 @@ import (
 	"slices"
 	"sync"
 	"unsafe"
-
-	"github.com/verbline/verbline/rdma"
 )
 
-// maxKept bounds the grants that one peer keeps from earlier messages. A receiver
+// maxKept bounds the keys that one peer keeps from earlier messages. A receiver
 // that fills ever new memory would otherwise keep all of it pinned.
 const maxKept = 32
 
-// grantsMu guards every grant and the lists that it is on, as a block's last user
-// and a link's end may both come to revoke it. It is taken after a Pool's lock.
-var grantsMu sync.Mutex
+// keysMu guards every key and the lists that it is on, as a block's last user and
+// a link's end may both come to revoke it. It is taken after a Pool's lock.
+var keysMu sync.Mutex
 
-// Keys are the grants that one queue pair's peer holds. The zero value has none.
-type Keys struct{ grants []*Grant }
+// A Remote is a place in the peer's memory, as its device names it.
+type Remote struct {
+	Addr uint64
+	Key  uint32
+}
 
-// A Grant is a peer's key to a part. While it is in use it keeps the block alive.
+// Plus returns the place that lies offset bytes further on.
+func (r Remote) Plus(offset int) Remote { return Remote{r.Addr + uint64(offset), r.Key} }
+
+// A Target is some bytes that a device has opened to one peer.
+type Target interface {
+	Addr() uint64
+	Key() uint32
+	Close()
+}
+
+// An Opener opens bytes of a mapping to one link's peer, with the given rights.
+type Opener func(m Mapping, bytes []byte, read, write bool) (Target, error)
+
+// Keys are the keys that one link's peer holds.
+type Keys struct {
+	Open Opener
+	held []*Key
+}
+
+// A Key lets a peer reach a part. While it is in use it keeps the block alive.
 // One for a message outlasts its use, so that the next needs no registration,
 // until the memory serves anybody else.
-type Grant struct {
-	Target *rdma.Target
-	keys   *Keys
-	part   Part
-	uses   int
-	age    int // calls of Age since its last use
-	reuse  bool
+type Key struct {
+	Target   Target
+	holder   *Keys // It is nil once the key has been revoked.
+	part     Part
+	uses     int
+	age      int // This counts the calls of Age since its last use.
+	reusable bool
 }
 
 func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
@@ -37,130 +57,135 @@ func overlap(a, b []byte) bool {
 	return address(a) < address(b)+uintptr(len(b)) && address(b) < address(a)+uintptr(len(a))
 }
 
-// ForMessage returns a grant, in use, to write all of p. A fresh one may need a
+// ForMessage returns a key, in use, to write all of p. A fresh one may need a
 // bind. It returns nil if p cannot be pinned.
-func (k *Keys) ForMessage(qp *rdma.QueuePair, p Part) (g *Grant, fresh bool) {
+func (k *Keys) ForMessage(p Part) (key *Key, fresh bool) {
 	p.Claim(k)
-	grantsMu.Lock()
-	for _, old := range p.block.grants {
-		if old.keys == k && old.reuse && address(old.part.Bytes) == address(p.Bytes) && len(old.part.Bytes) == len(p.Bytes) {
-			g = old
-			g.use()
-			break
-		}
+	if old := k.reuse(p); old != nil {
+		return old, false
 	}
-	grantsMu.Unlock()
-	if g != nil {
-		return g, false
-	}
-	p.block.revokeIdle(p.Bytes, nil) // Its own grants for other sizes would only pile up.
+	p.block.revokeIdle(p.Bytes, nil) // This peer's keys for other sizes would only pile up.
 	kept := 0
-	revokeEach(&k.grants, func(g *Grant) bool {
-		if g.uses == 0 {
+	revokeEach(&k.held, func(key *Key) bool {
+		if key.uses == 0 {
 			kept++
 		}
-		return g.uses == 0 && kept >= maxKept
+		return key.uses == 0 && kept >= maxKept
 	})
-	return k.grant(qp, p, false, true, true), true
+	return k.open(p, false, true, true), true
 }
 
-// ForWindow returns a fresh grant, in use, with the given rights, or nil if p
+// reuse returns the key to exactly p that an earlier message left, in use, or nil.
+func (k *Keys) reuse(p Part) *Key {
+	keysMu.Lock()
+	defer keysMu.Unlock()
+	for _, key := range p.block.keys {
+		if key.holder == k && key.reusable && address(key.part.Bytes) == address(p.Bytes) && len(key.part.Bytes) == len(p.Bytes) {
+			key.use()
+			return key
+		}
+	}
+	return nil
+}
+
+// ForWindow returns a fresh key, in use, with the given rights, or nil if p
 // cannot be pinned.
-func (k *Keys) ForWindow(qp *rdma.QueuePair, p Part, read, write bool) *Grant {
-	return k.grant(qp, p, read, write, false)
-}
+func (k *Keys) ForWindow(p Part, read, write bool) *Key { return k.open(p, read, write, false) }
 
-func (k *Keys) grant(qp *rdma.QueuePair, p Part, read, write, reuse bool) *Grant {
-	if p.block.memory == nil {
+func (k *Keys) open(p Part, read, write, reusable bool) *Key {
+	if p.block.mapping == nil {
 		return nil
 	}
-	target, err := qp.Grant(p.block.memory, p.Bytes, read, write)
+	target, err := k.Open(p.block.mapping, p.Bytes, read, write)
 	if err != nil && k.Reusable() {
 		k.Age(0)
-		target, err = qp.Grant(p.block.memory, p.Bytes, read, write)
+		target, err = k.Open(p.block.mapping, p.Bytes, read, write)
 	}
 	if err != nil {
 		return nil // Copying does the same, whatever the cause.
 	}
-	g := &Grant{Target: target, keys: k, part: p, reuse: reuse}
-	grantsMu.Lock()
-	defer grantsMu.Unlock()
-	g.use()
-	k.grants, p.block.grants = append(k.grants, g), append(p.block.grants, g)
+	key := &Key{Target: target, holder: k, part: p, reusable: reusable}
+	keysMu.Lock()
+	defer keysMu.Unlock()
+	key.use()
+	k.held, p.block.keys = append(k.held, key), append(p.block.keys, key)
 	p.block.keyed.Store(true)
-	return g
+	return key
 }
 
-func (g *Grant) use() {
-	g.uses, g.age = g.uses+1, 0
-	g.part.Retain()
+// Remote returns what the peer is told of the key.
+func (key *Key) Remote() Remote { return Remote{key.Target.Addr(), key.Target.Key()} }
+
+func (key *Key) use() {
+	key.uses, key.age = key.uses+1, 0
+	key.part.Retain()
 }
 
 // Use adds a use, for a caller that has one already.
-func (g *Grant) Use() *Grant {
-	grantsMu.Lock()
-	defer grantsMu.Unlock()
-	g.use()
-	return g
+func (key *Key) Use() {
+	keysMu.Lock()
+	defer keysMu.Unlock()
+	key.use()
 }
 
 // Done ends one use. A window's key dies with the last.
-func (g *Grant) Done() {
-	grantsMu.Lock()
-	if g.uses--; g.uses == 0 && !g.reuse {
-		g.revoke()
+func (key *Key) Done() {
+	keysMu.Lock()
+	key.uses--
+	if key.uses == 0 && !key.reusable {
+		key.revoke()
 	}
-	grantsMu.Unlock()
-	g.part.Release()
+	keysMu.Unlock()
+	key.part.Release()
 }
 
 // Revoke kills the key at once, even if it is in use.
-func (g *Grant) Revoke() {
-	grantsMu.Lock()
-	defer grantsMu.Unlock()
-	g.revoke()
+func (key *Key) Revoke() {
+	keysMu.Lock()
+	defer keysMu.Unlock()
+	key.revoke()
 }
 
-func (g *Grant) revoke() {
-	if g.keys == nil {
+func (key *Key) revoke() {
+	if key.holder == nil {
 		return
 	}
-	g.Target.Close()
-	same := func(other *Grant) bool { return other == g }
-	b := g.part.block
-	g.keys.grants, b.grants = slices.DeleteFunc(g.keys.grants, same), slices.DeleteFunc(b.grants, same)
-	b.keyed.Store(len(b.grants) > 0)
-	g.keys = nil
+	key.Target.Close()
+	same := func(other *Key) bool { return other == key }
+	b := key.part.block
+	key.holder.held, b.keys = slices.DeleteFunc(key.holder.held, same), slices.DeleteFunc(b.keys, same)
+	b.keyed.Store(len(b.keys) > 0)
+	key.holder = nil
 }
 
-// revokeEach revokes the grants on list that doomed accepts. It sees the newest first.
-func revokeEach(list *[]*Grant, doomed func(*Grant) bool) {
-	grantsMu.Lock()
-	defer grantsMu.Unlock()
+// revokeEach revokes the keys on list that doomed accepts. It sees the newest first.
+func revokeEach(list *[]*Key, doomed func(*Key) bool) {
+	keysMu.Lock()
+	defer keysMu.Unlock()
 	for i := len(*list) - 1; i >= 0; i-- {
-		if g := (*list)[i]; doomed(g) {
-			g.revoke()
+		if key := (*list)[i]; doomed(key) {
+			key.revoke()
 		}
 	}
 }
 
 // RevokeAll kills every key, as must be done before the queue pair is closed.
-func (k *Keys) RevokeAll() { revokeEach(&k.grants, func(*Grant) bool { return true }) }
+func (k *Keys) RevokeAll() { revokeEach(&k.held, func(*Key) bool { return true }) }
 
 // Age kills the keys that are kept only in case of another message, and have been
 // through more than the given number of calls without one.
 func (k *Keys) Age(calls int) {
-	revokeEach(&k.grants, func(g *Grant) bool {
-		g.age++
-		return g.uses == 0 && g.age > calls
+	revokeEach(&k.held, func(key *Key) bool {
+		key.age++
+		return key.uses == 0 && key.age > calls
 	})
 }
 
 // Reusable reports whether Age may have anything to do, now or later.
 func (k *Keys) Reusable() bool {
-	grantsMu.Lock()
-	defer grantsMu.Unlock()
-	return slices.ContainsFunc(k.grants, func(g *Grant) bool { return g.reuse })
+	keysMu.Lock()
+	defer keysMu.Unlock()
+	return slices.ContainsFunc(k.held, func(key *Key) bool { return key.reusable })
 }
 
 // Claim is called before p serves the peer that holds keys, which may be nil. It
@@ -169,12 +194,12 @@ func (p Part) Claim(keys *Keys) { p.block.revokeIdle(p.Bytes, keys) }
 
 func (b *block) revokeIdle(within []byte, except *Keys) {
 	if b.keyed.Load() {
-		revokeEach(&b.grants, func(g *Grant) bool { return g.uses == 0 && g.keys != except && overlap(g.part.Bytes, within) })
+		revokeEach(&b.keys, func(key *Key) bool { return key.uses == 0 && key.holder != except && overlap(key.part.Bytes, within) })
 	}
 }
 
-func (b *block) grantedTo(keys *Keys) bool {
-	grantsMu.Lock()
-	defer grantsMu.Unlock()
-	return slices.ContainsFunc(b.grants, func(g *Grant) bool { return g.keys == keys })
+func (b *block) openTo(keys *Keys) bool {
+	keysMu.Lock()
+	defer keysMu.Unlock()
+	return slices.ContainsFunc(b.keys, func(key *Key) bool { return key.holder == keys })
 }

@@ -1,30 +1,29 @@
 // Package buffer counts the references to memory that applications and devices
-// share, and keeps the keys that peers have been given to it.
+// share, and keeps the keys that peers have been given to it. It knows no device:
+// a link supplies the [Mapper] and the [Opener].
 package buffer
 
 import (
 	"context"
 	"sync"
 	"sync/atomic"
-
-	"github.com/verbline/verbline/rdma"
 )
 
 // A block is one allocation, or one mapping of the application's.
 type block struct {
 	pool     *Pool
 	bytes    []byte
-	memory   *rdma.Memory // nil on the heap
+	mapping  Mapping // It is nil for a block on the heap.
 	adopted  bool
 	readOnly bool
 	refs     atomic.Int32
 
 	mu    sync.Mutex
-	alone chan struct{} // closed when one reference is left; nil while nobody waits
+	alone chan struct{} // It is closed when one reference is left, and is nil while nobody waits.
 
-	keyed  atomic.Bool // it has had a grant since it was last found to have none
-	grants []*Grant    // guarded by grantsMu
-	stale  bool        // idle since the pool's last sweep
+	keys  []*Key      // keysMu guards it.
+	keyed atomic.Bool // This says, without the lock, that keys is not empty.
+	stale bool        // The block has been idle since the pool's last sweep.
 }
 
 // A Part is some bytes of a block. Whoever has retained it keeps the block alive.
@@ -89,11 +88,5 @@ func (p Part) Wait(ctx context.Context) error {
 	}
 }
 
-// Pin registers p's block with qp's device. It returns nil where that cannot be done.
-func (p Part) Pin(qp *rdma.QueuePair) *rdma.Pin {
-	if p.block.memory == nil {
-		return nil
-	}
-	pin, _ := qp.Pin(p.block.memory) // Copying does the same, whatever the cause.
-	return pin
-}
+// Mapping returns the whole mapping that p lies in, or nil if p is on the heap.
+func (p Part) Mapping() Mapping { return p.block.mapping }

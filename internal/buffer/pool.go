@@ -5,8 +5,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/verbline/verbline/rdma"
 )
 
 const (
@@ -26,28 +24,46 @@ const (
 // small holds blocks on the heap, by the logarithm of their size.
 var small [16]sync.Pool
 
+// A Mapping is memory that a link may register with its device.
+type Mapping interface {
+	Bytes() []byte
+
+	// Close ends the registrations, and unmaps memory that [Mapper.Map] made.
+	Close()
+}
+
+// A Mapper makes mappings.
+type Mapper interface {
+	// Map returns n bytes of new, zeroed pages.
+	Map(n int) (Mapping, error)
+
+	// Adopt returns a mapping over the application's own bytes.
+	Adopt(bytes []byte, readOnly bool) Mapping
+}
+
 // A Pool hands out blocks. It is safe for concurrent use.
 type Pool struct {
-	host *rdma.Host
+	mapper Mapper
 
 	mu        sync.Mutex
 	idle      []*block
 	idleBytes int
-	sweeper   *time.Timer // nil while nothing is idle
+	sweeper   *time.Timer // It is nil while nothing is idle.
 	closed    bool
 }
 
-// NewPool returns a pool whose blocks are pinned within host's budget.
-func NewPool(host *rdma.Host) *Pool { return &Pool{host: host} }
+// NewPool returns a pool whose blocks come from mapper.
+func NewPool(mapper Mapper) *Pool { return &Pool{mapper: mapper} }
 
-func first(b *block, n int) Part {
+// firstPart returns the first reference to a block that had none.
+func firstPart(b *block, n int) Part {
 	b.refs.Store(1)
 	return Part{b.bytes[:n:n], b}
 }
 
 // Adopt returns the application's own memory as a part.
 func (p *Pool) Adopt(bytes []byte, readOnly bool) Part {
-	return first(&block{pool: p, bytes: bytes, memory: p.host.Adopt(bytes, readOnly), adopted: true, readOnly: readOnly}, len(bytes))
+	return firstPart(&block{pool: p, bytes: bytes, mapping: p.mapper.Adopt(bytes, readOnly), adopted: true, readOnly: readOnly}, len(bytes))
 }
 
 // Get returns n zeroed bytes that start on a page. No peer has a key to them.
@@ -71,7 +87,7 @@ func (p *Pool) ForMessage(n int, keys *Keys) (Part, error) {
 	if b == nil {
 		b = &block{bytes: make([]byte, 1<<class)}
 	}
-	return first(b, n), nil
+	return firstPart(b, n), nil
 }
 
 // rounded leaves four sizes to each doubling, so that blocks are reused and at
@@ -85,16 +101,16 @@ func (p *Pool) get(n int, keys *Keys) (_ Part, used bool, _ error) {
 	size := rounded(n)
 	if b := p.take(size, keys); b != nil {
 		b.revokeIdle(b.bytes, keys)
-		return first(b, n), true, nil
+		return firstPart(b, n), true, nil
 	}
-	memory, err := p.host.Map(size)
+	mapping, err := p.mapper.Map(size)
 	if err != nil {
 		return Part{}, false, err
 	}
-	return first(&block{pool: p, bytes: memory.Bytes(), memory: memory}, n), false, nil
+	return firstPart(&block{pool: p, bytes: mapping.Bytes(), mapping: mapping}, n), false, nil
 }
 
-// take returns an idle block that has a grant to keys, or else one with none. It
+// take returns an idle block that the holder of keys has a key to, or else one that nobody has. It
 // leaves each peer's alone, unless several lie idle.
 func (p *Pool) take(size int, keys *Keys) *block {
 	p.mu.Lock()
@@ -107,11 +123,13 @@ func (p *Pool) take(size int, keys *Keys) *block {
 		}
 		rank := none
 		if b.keyed.Load() {
-			if rank = others; b.grantedTo(keys) {
+			rank = others
+			if b.openTo(keys) {
 				rank = own
 			}
 		}
-		if spare++; rank > best {
+		spare++
+		if rank > best {
 			best, at = rank, i
 		}
 	}
@@ -146,7 +164,7 @@ func (p *Pool) put(b *block) {
 
 func (b *block) close() {
 	b.revokeIdle(b.bytes, nil)
-	b.memory.Close()
+	b.mapping.Close()
 }
 
 func (p *Pool) sweep(all bool) {
@@ -155,7 +173,8 @@ func (p *Pool) sweep(all bool) {
 	p.closed = p.closed || all
 	p.idle = slices.DeleteFunc(p.idle, func(b *block) bool {
 		gone := b.stale || all
-		if b.stale = true; gone {
+		b.stale = true
+		if gone {
 			retired, p.idleBytes = append(retired, b), p.idleBytes-len(b.bytes)
 		}
 		return gone

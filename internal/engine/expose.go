@@ -7,6 +7,7 @@ import (
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/rdma"
 )
 
 // maxWindows bounds what a peer can make this side remember.
@@ -17,7 +18,7 @@ type exposure struct {
 	id       uint64
 	part     buffer.Part
 	rights   wire.Rights
-	grant    *buffer.Grant // nil leaves every operation to the library
+	grant    *buffer.Key // nil leaves every operation to the library
 	unkeyed  bool          // it is waiting for the live link to grant it
 	revoking bool
 }
@@ -87,11 +88,11 @@ func (e *Engine) keyWindows() {
 		if w.unkeyed = false; w.revoking {
 			continue
 		}
-		if w.grant = l.keys.ForWindow(l.qp, w.part, w.rights&wire.MayRead != 0, w.rights&wire.MayWrite != 0); w.grant == nil {
+		if w.grant = l.keys.ForWindow(w.part, w.rights&wire.MayRead != 0, w.rights&wire.MayWrite != 0); w.grant == nil {
 			continue
 		}
 		t := w.grant.Target
-		if err := l.bind(t, w.grant); err != nil {
+		if err := l.bind(t.(*rdma.Target), w.grant); err != nil {
 			e.stopLink(err)
 			return
 		}

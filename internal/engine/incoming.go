@@ -33,7 +33,7 @@ type receiver struct {
 	opened bool        // the header has left the inbox
 	taken  int         // and this much of the body
 	held   buffer.Part // where the body goes, since a Receive gave up on it
-	grant  *buffer.Grant
+	grant  *buffer.Key
 }
 
 // unfinished returns the message that is arriving, or nil.

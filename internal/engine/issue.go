@@ -129,7 +129,7 @@ func (e *Engine) issueOnDevice(op *pending) (p piece, byDevice bool) {
 	// Short pieces are copied sooner than pinned.
 	p.n = min(op.Size-op.issued, maxPlaced)
 	if op.Part.Valid() && p.n > rdma.FloorSize && (p.lane == byWrite || !l.sends.iwarp) {
-		p.pin = op.Part.Pin(l.qp)
+		p.pin = pin(l.qp, op.Part)
 	}
 	switch {
 	case p.pin != nil:

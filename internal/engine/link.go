@@ -58,6 +58,7 @@ func NewLink(qp *rdma.QueuePair) (*Link, error) {
 	l := &Link{qp: qp, floor: floor, credits: eager.NewCredits(floorSlots, frameSize)}
 	l.slots.init(floor, qp.Caps())
 	l.sends.init(floor, qp)
+	l.keys.Open = l.openTarget
 	if err := qp.ExpectProof(); err != nil {
 		l.Close()
 		return nil, err

@@ -97,7 +97,7 @@ func (l *Link) stage() (rendezvous.Target, error) {
 }
 
 // bind opens t to the peer. If g is not nil, it stays in use until that is done.
-func (l *Link) bind(t *rdma.Target, g *buffer.Grant) error {
+func (l *Link) bind(t *rdma.Target, g *buffer.Key) error {
 	if !t.NeedsBind() {
 		return nil
 	}

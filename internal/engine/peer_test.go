@@ -85,7 +85,7 @@ func newPeer(t *testing.T, profile simdev.Profile, strict, messages bool) *peer 
 		EagerLimit: 4 << 10, Spin: -1, Sweeper: engine.NewSweeper(), Owner: &p.owner,
 	}
 	if messages {
-		p.pool = buffer.NewPool(p.host)
+		p.pool = buffer.NewPool(engine.Mapper{Host: p.host})
 		cfg.Messages = &engine.MessageConfig{Pool: p.pool, MaxMessage: 1 << 20}
 	}
 	p.engine = engine.New(cfg)

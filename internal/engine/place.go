@@ -55,7 +55,7 @@ func (e *Engine) pin(part buffer.Part) *rdma.Pin {
 	if l == nil {
 		return nil
 	}
-	return part.Pin(l.qp)
+	return pin(l.qp, part)
 }
 
 // keys returns the grants of the live link, or nil.
@@ -143,11 +143,11 @@ func (e *Engine) answerOffer(ctx context.Context, dst buffer.Part) error {
 	answer := wire.Item{Tag: wire.Place, Args: [wire.MaxArgs]uint64{r.begun}}
 	if l := e.liveLink(); l != nil && dst.Valid() {
 		var fresh bool
-		if r.grant, fresh = l.keys.ForMessage(l.qp, dst); r.grant != nil {
+		if r.grant, fresh = l.keys.ForMessage(dst); r.grant != nil {
 			l.keeping, l.used, m.placed = true, true, true
 			if fresh {
 				clear(dst.Bytes[:m.size]) // A peer that only claims to write must not pass off what was there.
-				if err := l.bind(r.grant.Target, r.grant); err != nil {
+				if err := l.bind(r.grant.Target.(*rdma.Target), r.grant); err != nil {
 					e.stopLink(err)
 				}
 			}

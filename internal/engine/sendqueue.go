@@ -22,7 +22,7 @@ const (
 type request struct {
 	bounce *rdma.Buffer  // a large eager frame
 	source *chunk        // of a WRITE
-	grant  *buffer.Grant // of a bind
+	grant  *buffer.Key // of a bind
 	floor  bool          // the oldest of the floor's frames
 }
 
