@@ -1,0 +1,269 @@
+package stream
+
+import (
+	"slices"
+
+	"github.com/verbline/verbline/eager"
+	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/due"
+)
+
+// A Lender is a link that sends large writes best from memory of its own.
+type Lender interface {
+	// Lends reports whether large writes should go to such memory now.
+	Lends() bool
+
+	// Lend returns some, or nil if there is none to be had.
+	Lend() Loan
+}
+
+// An Outbox keeps what was written until the peer has acknowledged it, so that it
+// can be sent again on another link.
+type Outbox struct {
+	// Coming is what the write under way has yet to append. A link sizes its loans by it.
+	Coming int
+
+	// Lender is the link in use, if that has memory to lend.
+	Lender Lender
+
+	window *eager.Window
+	due    *due.Set
+	chunks chunkList
+	cursor *Chunk // It is no later than the chunk with the first unsent byte.
+
+	loans     int // This counts the chunks that lie in a link's memory.
+	partBytes int // This counts the bytes that lie in the application's buffers.
+}
+
+// Written returns the offset up to which bytes have been appended.
+func (o *Outbox) Written() uint64 { return o.window.Written() }
+
+// Sent returns the offset up to which bytes have been given to a link.
+func (o *Outbox) Sent() uint64 { return o.window.Sent() }
+
+// Acked returns the offset up to which the peer's library holds the bytes.
+func (o *Outbox) Acked() uint64 { return o.window.Acked() }
+
+// Unsent returns how many bytes a link may take now.
+func (o *Outbox) Unsent() int { return o.window.Unsent() }
+
+// Unacked returns how many bytes the outbox must keep.
+func (o *Outbox) Unacked() uint64 { return o.window.Written() - o.window.Acked() }
+
+// UnackedCopies is Unacked without the bytes that lie in the application's buffers.
+func (o *Outbox) UnackedCopies() int { return int(o.Unacked()) - o.partBytes }
+
+// Room returns how many more bytes a Write may append.
+func (o *Outbox) Room() int {
+	return int(min(o.window.Limit(), o.window.Acked()+MaxWindow) - o.window.Written())
+}
+
+// Write copies what there is room for of p into one chunk, and returns the count.
+// After 0 the writer should wait for [due.WakeWriter].
+func (o *Outbox) Write(p []byte, large bool) int {
+	p = p[:min(len(p), o.Room())]
+	inLoan := len(p) > 0 && large && o.openLoan()
+	// The loans that are out come back in a round trip, which beats going eagerly.
+	awaitLoan := large && !inLoan && o.loans > 0 && o.lending()
+	if len(p) > 0 && !awaitLoan {
+		return o.copyIn(p, inLoan)
+	}
+	if o.window.Written() < o.window.Limit() {
+		o.AskAck() // The reader is not what holds the stream up, so only this can help.
+	}
+	o.due.Mark(due.Tick)
+	return 0
+}
+
+// Append copies all of p, whatever the room. Its caller has bounds of its own.
+func (o *Outbox) Append(p []byte, large bool) {
+	for len(p) > 0 {
+		p = p[o.copyIn(p, large && o.openLoan()):]
+	}
+}
+
+// AppendChunk takes over c, which is on the heap.
+func (o *Outbox) AppendChunk(c *Chunk) {
+	o.add(c, o.window.Written())
+	o.window.Write(len(c.Data))
+}
+
+// AppendPart appends the application's buffer without copying it, and retains it
+// until it is acknowledged. If placed is true, it may be written straight to place.
+func (o *Outbox) AppendPart(part buffer.Part, place buffer.Remote, placed bool) {
+	c := takeChunk(&bareChunks, 0)
+	c.Data, c.part, c.place, c.placed = part.Bytes, part.Retain(), place, placed
+	o.AppendChunk(c)
+}
+
+// CanSendAtOnce reports whether a Write of n bytes has room, and nothing before it
+// that is waiting to be sent.
+func (o *Outbox) CanSendAtOnce(n int) bool {
+	return o.Coming == 0 && o.window.Sent() == o.window.Written() && n <= o.Room()
+}
+
+// AppendSent keeps a copy of a short write that a link sends at once.
+func (o *Outbox) AppendSent(p []byte) {
+	c := o.chunks.tail
+	if c == nil || cap(c.Data)-len(c.Data) < len(p) || c.loan != nil {
+		c = NewChunk(len(p))
+		o.add(c, o.window.Written())
+	}
+	c.Fill(p)
+	o.window.Write(len(p))
+	o.window.Send(len(p))
+}
+
+// AskAck asks the peer to acknowledge all that has been appended, without delay.
+func (o *Outbox) AskAck() { o.window.AskAck() }
+
+func (o *Outbox) lending() bool { return o.Lender != nil && o.Lender.Lends() }
+
+// openLoan tries to end the outbox in a loan that has room.
+func (o *Outbox) openLoan() bool {
+	if !o.lending() {
+		return false
+	}
+	if o.endsWithRoom(true) {
+		return true
+	}
+	loan := o.Lender.Lend()
+	if loan == nil {
+		return false
+	}
+	c := takeChunk(&bareChunks, 0)
+	c.loan, c.Data = loan, loan.Bytes()[:0]
+	o.add(c, o.window.Written())
+	return true
+}
+
+// endsWithRoom reports whether the last chunk has room, and is of the given kind.
+func (o *Outbox) endsWithRoom(inLoan bool) bool {
+	last := o.chunks.tail
+	return last != nil && !last.full() && (last.loan != nil) == inLoan
+}
+
+// copyIn fills the loan that is open, or else a chunk on the heap.
+func (o *Outbox) copyIn(p []byte, inLoan bool) int {
+	if !inLoan && !o.endsWithRoom(false) {
+		o.add(NewChunk(len(p)), o.window.Written())
+	}
+	n := o.chunks.tail.Fill(p)
+	o.window.Write(n)
+	return n
+}
+
+// add appends c, whose first byte is at offset.
+func (o *Outbox) add(c *Chunk, offset uint64) {
+	c.start = offset
+	o.chunks.push(c)
+	if o.cursor == nil {
+		o.cursor = c
+	}
+	if c.loan != nil {
+		o.loans++
+	}
+	o.partBytes += len(c.part.Bytes)
+}
+
+// Next returns the chunk that holds the first unsent byte, and that byte's index.
+func (o *Outbox) Next() (c *Chunk, from int) {
+	offset := o.window.Sent()
+	for offset >= o.cursor.end() {
+		o.cursor = o.cursor.next
+	}
+	return o.cursor, int(offset - o.cursor.start)
+}
+
+// Run counts the unsent bytes, up to most, that have the same route as the first.
+func (o *Outbox) Run(most int) int {
+	most = min(most, o.Unsent())
+	c, _ := o.Next()
+	offset := o.window.Sent()
+	for int(c.end()-offset) < most && c.next != nil && c.next.Route() == c.Route() {
+		c = c.next
+	}
+	return min(int(c.end()-offset), most)
+}
+
+// Send fills payload with the next unsent bytes, which then count as sent.
+func (o *Outbox) Send(payload []byte) {
+	c, from := o.Next()
+	n := copy(payload, c.Data[from:])
+	for n < len(payload) {
+		c = c.next
+		n += copy(payload[n:], c.Data)
+	}
+	o.window.Send(n)
+}
+
+// SentFromChunk counts n bytes as sent, which a link reads from their chunk itself.
+func (o *Outbox) SentFromChunk(n int) { o.window.Send(n) }
+
+// acknowledged frees what the peer's newest acknowledgement covers.
+func (o *Outbox) acknowledged() {
+	c, acked := o.chunks.head, o.window.Acked()
+	switch {
+	case c == nil || c.end() > acked:
+	case c.next == nil && c.home == &smallChunks:
+		// A pingpong would free this chunk only to take it again. The next tick frees it.
+		c.start, c.Data = acked, c.Data[:0]
+	default:
+		o.drop(acked)
+	}
+}
+
+// drop frees the chunks that end at or before offset.
+func (o *Outbox) drop(offset uint64) {
+	for c := o.chunks.head; c != nil && c.end() <= offset; c = o.chunks.head {
+		if o.cursor == c {
+			o.cursor = c.next
+		}
+		if c.loan != nil {
+			o.loans--
+		}
+		o.partBytes -= len(c.part.Bytes)
+		o.chunks.pop().Release()
+	}
+}
+
+// Rewind prepares to send again from offset, which is what the peer had received
+// when a link ended. An error means that the offset cannot be true.
+func (o *Outbox) Rewind(offset uint64) error {
+	if err := o.window.Rewind(offset); err != nil {
+		return err
+	}
+	o.drop(offset)
+	o.cursor = o.chunks.head
+	o.due.Mark(due.WakeWriter | due.WakeAckWaiters)
+	return nil
+}
+
+// HoldsLoans reports whether any bytes lie in a link's memory.
+func (o *Outbox) HoldsLoans() bool { return o.loans > 0 }
+
+// ReturnLoans moves the bytes that lie in a link's memory to the heap.
+func (o *Outbox) ReturnLoans() {
+	old := o.chunks
+	o.chunks, o.cursor, o.loans, o.partBytes = chunkList{}, nil, 0, 0
+	for old.head != nil {
+		c := old.pop()
+		if c.loan == nil {
+			o.add(c, c.start)
+			continue
+		}
+		o.add(&Chunk{Data: slices.Clone(c.Data), refs: 1}, c.start)
+		c.Release()
+	}
+	o.due.Mark(due.WakeWriter)
+}
+
+// LinkEnded forgets all that held only on the link that has ended: its memory, and
+// the places that its peer had named.
+func (o *Outbox) LinkEnded() {
+	o.Lender = nil
+	o.ReturnLoans()
+	for c := o.chunks.head; c != nil; c = c.next {
+		c.Unplace()
+	}
+}

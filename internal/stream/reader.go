@@ -1,0 +1,76 @@
+package stream
+
+import (
+	"errors"
+
+	"github.com/verbline/verbline/internal/due"
+)
+
+// A Reader is the [Consumer] of a plain stream of bytes. Bytes leave the byte window
+// when the application has read them.
+type Reader struct {
+	stream *Stream
+	inbox  Inbox
+}
+
+// NewReader makes a Reader the consumer of s.
+func NewReader(s *Stream) *Reader {
+	r := &Reader{stream: s}
+	s.Consumer = r
+	return r
+}
+
+// Begin starts a Read into p with the bytes that are stored. Until [Reader.End],
+// those that arrive go there too.
+func (r *Reader) Begin(p []byte) {
+	r.inbox.Room = p
+	if r.inbox.stored.head != nil {
+		n := r.inbox.Take(p)
+		r.stream.Consumed(n)
+		r.inbox.Room = p[n:]
+	}
+}
+
+// Room returns how many more bytes the Read under way can take.
+func (r *Reader) Room() int { return len(r.inbox.Room) }
+
+// End makes the Read's slice its caller's again.
+func (r *Reader) End() { r.inbox.Room = nil }
+
+// TakeChunk hands over the oldest stored chunk and its unread bytes, or nil. The
+// caller must release it.
+func (r *Reader) TakeChunk() (c *Chunk, unread []byte) {
+	if r.inbox.stored.head == nil {
+		return nil, nil
+	}
+	c = r.inbox.stored.pop()
+	unread, r.inbox.taken = c.Data[r.inbox.taken:], 0
+	r.stream.Consumed(len(unread))
+	return c, unread
+}
+
+// Consume implements [Consumer].
+func (r *Reader) Consume(p []byte, mayLeave bool) (left []byte, err error) {
+	if r.stream.End.Closed() {
+		return nil, nil
+	}
+	n := r.inbox.Hand(p)
+	r.stream.Consumed(n)
+	r.stream.due.Mark(due.WakeReader)
+	if n == len(p) || mayLeave {
+		return p[n:], nil
+	}
+	r.inbox.Store(p[n:])
+	return nil, nil
+}
+
+// ConsumePlaced implements [Consumer]. A Reader never names a place.
+func (r *Reader) ConsumePlaced(int) error {
+	return errors.New("word of bytes in a place that was not given")
+}
+
+// Close implements [Consumer].
+func (r *Reader) Close() (unread bool) {
+	r.inbox.Clear()
+	return r.stream.window.Unread() > 0
+}
