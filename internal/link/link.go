@@ -1,0 +1,131 @@
+package link
+
+import (
+	"net/netip"
+
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/progress"
+	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wire"
+)
+
+// A Link is what every link does while it carries the payload.
+type Link interface {
+	// Transmit sends what flow control allows of the stream's bytes and reports. It
+	// is called whenever the engine unlocks, so it must be cheap when there are none.
+	Transmit()
+
+	// NeedsTicks reports whether SlowTick has anything to look after.
+	NeedsTicks() bool
+
+	// SlowTick is called four times a second, at least while NeedsTicks is true.
+	SlowTick()
+}
+
+// A Polled link has no goroutine of its own. Whoever has the role of poller looks for
+// its arrivals, and then processes them.
+type Polled interface {
+	Link
+	progress.Source
+
+	// Attach gives the link to a connection.
+	Attach(Conn)
+
+	// Port describes this end of the link.
+	Port() Port
+
+	// SendAtOnce may send a short write as one frame, if nothing stands before it. It
+	// reports whether it did. A link with no such shortcut returns false.
+	SendAtOnce(p []byte) bool
+
+	// Process takes in the backlog, or if there is none, what the last Poll or Wait
+	// found. If a Read is waiting, it may stop once that is full, and leave a backlog.
+	Process(readWaiting bool)
+
+	// Backlog reports whether Process has left anything. Nobody polls while it has.
+	Backlog() bool
+
+	// Counts returns how many frames have crossed the link.
+	Counts() Counts
+
+	// Failure says why the link has marked [due.LinkFailed]. A symptom shows only that
+	// the link has ended, as happens when the peer lets go of its end.
+	Failure() (isSymptomOnly bool, err error)
+
+	// Stop makes the link send nothing more.
+	Stop()
+
+	// Disconnect is called without the lock. It makes the device leave the
+	// connection's memory alone, and reports whether that is certain.
+	Disconnect() bool
+
+	// Drain processes all that had arrived by then.
+	Drain()
+
+	// Close is called without the lock. It destroys the link, and the peer's keys.
+	Close()
+
+	// Release gives back the memory that the link had borrowed or retained.
+	Release()
+
+	// Discard frees a link that was never attached. It is called without the lock.
+	Discard()
+}
+
+// A Conn is a connection, as its links see it.
+type Conn struct {
+	Stream   *stream.Stream
+	Due      *due.Set
+	Counters *Counters
+
+	// Features are those that both ends have set. A link sends a newer frame only if
+	// its feature is among them.
+	Features wire.Features
+
+	// EagerLimit is the longest write that should go as the payload of frames.
+	EagerLimit int
+
+	// Strict means that the connection ends with its polled link.
+	Strict bool
+
+	// Locked runs f under the engine's lock. It is for events on other goroutines.
+	Locked func(f func())
+
+	// TransferDone reports the end of the oldest transfer of [RemoteMemory]. If the
+	// bytes of a Get are not in its destination yet, they are in fetched.
+	TransferDone func(fetched []byte)
+}
+
+// A Port is one end of a polled link.
+type Port struct {
+	Device   string
+	Num      int
+	Protocol string
+	GID      netip.Addr
+	MTU      int
+}
+
+// Counts tell a silent path from a paused peer. Both ends must count the same frames.
+type Counts struct {
+	FramesSent, FramesArrived uint64
+
+	// Transfers counts finished one-sided transfers, which also show that the path works.
+	Transfers uint64
+}
+
+// Traffic counts payload that was sent one way.
+type Traffic struct{ Transfers, Bytes int64 }
+
+// Add counts one transfer.
+func (t *Traffic) Add(bytes int) {
+	t.Transfers++
+	t.Bytes += int64(bytes)
+}
+
+// Counters add up what all the links of a connection have sent. Package conn
+// describes each.
+type Counters struct {
+	Eager, Rendezvous, Direct, OneSided, TCP Traffic
+
+	Copied, CreditStalls int64
+}
