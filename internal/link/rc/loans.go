@@ -1,0 +1,154 @@
+package rc
+
+import (
+	"errors"
+
+	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/rdma"
+	"github.com/verbline/verbline/rendezvous"
+)
+
+// ErrLoanKept is why a link is given up whose peer ignores a recall.
+var ErrLoanKept = errors.New("the peer has stopped, and keeps pinned memory that other connections need")
+
+const (
+	// Staging holds a few transfers of the size announced, so that they overlap.
+	minStaging = rdma.ChunkSize
+	maxStaging = 1 << 20
+
+	// idleTicks is how many slow ticks loans may lie idle while nobody is short of memory.
+	idleTicks = 4
+
+	// recallTicks is how many a peer may ignore a recall for while somebody is.
+	recallTicks = 20
+)
+
+// loans is the memory that a link opens to its peer while it is busy, and the
+// policy for taking that and the large slots back.
+type loans struct {
+	receiver rendezvous.Receiver
+	staging  *rdma.Target
+	waiting  uint64 // The peer's announcement said that it has this many bytes.
+
+	keys     buffer.Keys
+	keysKept bool // Some may have been kept for the next message.
+
+	used            bool // The peer has used a loan since the last slow tick.
+	idleTicks       int
+	recallDue       bool
+	stagingRecalled bool
+	ignoredTicks    int // This counts slow ticks since a recall that had no effect.
+
+	// These are as they were at the last slow tick.
+	heard, acked uint64
+}
+
+func (lo *loans) announced(waiting uint64) error {
+	lo.waiting, lo.used = waiting, true
+	return lo.receiver.Announced()
+}
+
+// written returns the n bytes that the peer has just added to staging.
+func (lo *loans) written(n uint64) ([]byte, error) {
+	at, err := lo.receiver.Written(n)
+	if err != nil {
+		return nil, err
+	}
+	lo.used = true
+	return lo.staging.Bytes()[at:][:n], nil
+}
+
+func (lo *loans) recallSent() {
+	lo.recallDue, lo.stagingRecalled = false, lo.staging != nil
+	lo.receiver.Recall()
+}
+
+func (lo *loans) returned() error {
+	err := lo.receiver.Returned()
+	if err == nil {
+		lo.closeStaging()
+	}
+	return err
+}
+
+func (lo *loans) closeStaging() {
+	if lo.staging != nil {
+		lo.staging.Close()
+		lo.staging, lo.stagingRecalled = nil, false
+	}
+}
+
+// outstanding reports whether anything is lent, or has just been refused.
+func (lo *loans) outstanding(r *receives) bool {
+	return r.largeSlots > 0 || r.refused || lo.staging != nil || lo.keysKept && lo.keys.Reusable()
+}
+
+// review is called every slow tick. It recalls what is idle, sooner if the process is
+// pressed for memory, and reports whether the peer is keeping memory that others need.
+func (lo *loans) review(r *receives, pressed, heard bool) (kept bool) {
+	lo.idleTicks++
+	if lo.used {
+		lo.idleTicks = 0
+	}
+	if heard && !lo.stagingRecalled {
+		lo.ignoredTicks = 0
+	}
+	lo.used, r.refused, r.replenishDue = false, false, true
+	if lo.keysKept && pressed {
+		lo.keys.Age(1)
+	} else if lo.keysKept {
+		lo.keys.Age(idleTicks)
+	}
+
+	switch {
+	case !lo.outstanding(r):
+		r.wantLargeSlots, lo.ignoredTicks = 0, 0
+	case lo.idleTicks >= idleTicks || pressed && lo.idleTicks > 0:
+		r.wantLargeSlots = 0
+		lo.recallDue = lo.recallDue || lo.ignoredTicks == 0
+		lo.ignoredTicks++
+	case pressed:
+		// Busy links share what there is: the next staging will be smaller.
+		r.wantLargeSlots = min(r.wantLargeSlots, floorSlots)
+		lo.recallDue = lo.recallDue || !lo.stagingRecalled && lo.staging != nil && len(lo.staging.Bytes()) > minStaging
+		if lo.stagingRecalled {
+			lo.ignoredTicks++
+		}
+	}
+	return pressed && lo.ignoredTicks > recallTicks
+}
+
+// lendStaging answers an announcement. Without memory it declines, and the bytes
+// come eagerly.
+func (l *Link) lendStaging() rendezvous.Target {
+	t, err := l.qp.Expose(minStaging, 4*int(min(l.loans.waiting, maxStaging/4)))
+	if err != nil {
+		return rendezvous.Target{}
+	}
+	l.loans.staging = t
+	l.bind(t, nil)
+	return rendezvous.Target{Addr: t.Addr(), Key: t.Key(), Size: uint32(len(t.Bytes()))}
+}
+
+// NeedsTicks implements [link.Link].
+func (l *Link) NeedsTicks() bool {
+	return l.loans.outstanding(&l.receives) || l.sends.largeRefused || l.conn.Stream.Out.HoldsLoans() || l.transfers.bounce.needsTicks()
+}
+
+// SlowTick implements [link.Link]. It gives back the pinned memory that is not in use.
+func (l *Link) SlowTick() {
+	out, lo := &l.conn.Stream.Out, &l.loans
+	pressed, heard := l.qp.Host().Pressed(), l.counts.FramesArrived+l.counts.Transfers
+	silent, stuck := heard == lo.heard, out.Acked() == lo.acked
+	lo.heard, lo.acked = heard, out.Acked()
+
+	l.sends.largeRefused, l.controlPending = false, true
+	l.transfers.bounce.review(pressed)
+	if pressed && stuck && out.HoldsLoans() {
+		out.ReturnLoans()
+	}
+	kept := lo.review(&l.receives, pressed, !silent)
+	if kept && !l.conn.Strict {
+		l.fail(ErrLoanKept)
+	}
+}

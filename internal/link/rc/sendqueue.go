@@ -1,0 +1,203 @@
+package rc
+
+import (
+	"slices"
+
+	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/rdma"
+)
+
+const (
+	maxRequests = 64 // The send queue is used this deep, if the device allows.
+	maxBatch    = 8  // One call to the device takes this many requests.
+	maxInline   = 128
+
+	// maxControl is the longest frame that carries no payload.
+	maxControl = wire.HeaderSize + 16
+)
+
+// A request is what an entry of the send queue keeps from being reused.
+type request struct {
+	large  *rdma.Buffer  // This holds a frame that is too long for the floor.
+	source *stream.Chunk // A WRITE reads this,
+	pin    *rdma.Pin     // under this registration if the chunk is the application's.
+	key    *buffer.Key   // A bind opens this.
+	floor  bool          // It has the oldest of the floor's frames.
+}
+
+// A sendQueue counts entries of the device's send queue, which come back only with
+// a polled completion, and gathers requests into a batch. Requests are numbered
+// from 1; receives have the number 0.
+type sendQueue struct {
+	qp            *rdma.QueuePair
+	floor         *rdma.Buffer
+	depth, inline int
+	iwarp         bool
+
+	requests        [maxRequests]request
+	posted, retired uint64
+	tracked         uint64 // No later request holds anything.
+
+	floorTaken, floorBack uint8 // These count the floor's frames, modulo 256.
+	largeFrames           int
+	largeRefused          bool // The pool has refused one since one last came back.
+
+	// These describe the requests since the last one that was signalled.
+	unsignalled, floorUnsignalled int
+	needsCompletion               bool // Something waits for one of them to complete.
+
+	batch   []rdma.Send
+	scratch []byte // This holds the batch's inline frames.
+
+	// An inline frame that is posted by itself needs no batch.
+	single            [1]rdma.Send
+	singleFrame       [maxInline]byte
+	singleSignalEvery int
+}
+
+func (q *sendQueue) init(qp *rdma.QueuePair, floor *rdma.Buffer) {
+	caps := qp.Caps()
+	q.qp, q.floor, q.iwarp = qp, floor, qp.Port().IWARP
+	q.depth, q.inline = min(caps.SendDepth, maxRequests), min(caps.Inline, maxInline)
+	// Frames that come singly need little of the queue, and each completion is a wake-up.
+	q.single[0].Op, q.singleSignalEvery = rdma.OpSend, max(q.depth/2, q.depth-4)
+}
+
+// ready reports whether there is room for any frame but a large one, and for a
+// request before it.
+func (q *sendQueue) ready() bool {
+	return q.hasRoom() && (q.inline >= maxControl || q.floorFree())
+}
+
+func (q *sendQueue) hasRoom() bool { return int(q.posted-q.retired)+2 <= q.depth }
+
+// mayBind reports whether there is room for a bind that no frame follows at once.
+// A bind is not signalled, so too many in a row could fill the queue for good.
+func (q *sendQueue) mayBind() bool { return q.ready() && q.unsignalled < q.depth/2 }
+
+func (q *sendQueue) floorFree() bool { return q.floorTaken-q.floorBack < floorSlots }
+
+func (q *sendQueue) batchFull() bool { return len(q.batch)+2 > maxBatch }
+
+// track gives r an entry, and returns its number.
+func (q *sendQueue) track(r request) uint64 {
+	q.requests[q.posted%maxRequests] = r
+	q.posted++
+	q.tracked = q.posted
+	q.unsignalled++
+	return q.posted
+}
+
+// frame queues a SEND of n bytes, and returns them for the caller to fill. When
+// memory is short they are fewer, or none if it is better to wait.
+func (q *sendQueue) frame(n int) (mem []byte) {
+	send := rdma.Send{Op: rdma.OpSend}
+	var r request
+	// More large frames than the peer has slots would only be those whose completions
+	// are late, and borrowing for such a peak could mean a registration at any time.
+	if n > frameSize && !q.largeRefused && q.largeFrames < maxSlots {
+		r.large, _ = q.qp.Borrow(rdma.Slot)
+		q.largeRefused = r.large == nil
+	}
+	switch {
+	case n <= q.inline:
+		at := len(q.scratch)
+		q.scratch = slices.Grow(q.scratch, n)[:at+n]
+		mem, send.Addr, send.Flags = q.scratch[at:], uint64(at), rdma.Inline
+	case r.large != nil:
+		mem, send.Addr, send.LKey = r.large.Bytes()[:n], r.large.Addr(), r.large.LKey()
+		q.largeFrames++
+		q.needsCompletion = true
+	case !q.floorFree() || n > frameSize && q.largeFrames > 0:
+		return nil
+	default:
+		at := (floorSlots + int(q.floorTaken%floorSlots)) * frameSize
+		mem, send.Addr, send.LKey = q.floor.Bytes()[at:][:min(n, frameSize)], q.floor.Addr()+uint64(at), q.floor.LKey()
+		r.floor = true
+		q.floorTaken++
+		q.floorUnsignalled++
+	}
+	send.ID, send.Len = q.track(r), uint32(len(mem))
+	q.add(send)
+
+	// A completion for each half keeps the other half in use meanwhile.
+	if q.unsignalled >= q.depth/2 || q.floorUnsignalled >= floorSlots/2 {
+		q.signal()
+	}
+	return mem
+}
+
+// trackSingle gives the single frame an entry, while no batch is being gathered.
+func (q *sendQueue) trackSingle(n int) {
+	q.posted++ // Its entry holds nothing.
+	send := &q.single[0]
+	send.ID, send.Len, send.Flags = q.posted, uint32(n), rdma.Inline
+	q.unsignalled++
+	if q.unsignalled >= q.singleSignalEvery {
+		send.Flags |= rdma.Signalled
+		q.unsignalled, q.floorUnsignalled = 0, 0
+	}
+}
+
+// oneSided queues a WRITE or a READ that holds r, and returns its number.
+func (q *sendQueue) oneSided(send rdma.Send, remote buffer.Remote, r request) uint64 {
+	send.ID, send.RemoteAddr, send.RKey = q.track(r), remote.Addr, remote.Key
+	q.needsCompletion = true
+	q.add(send)
+	return send.ID
+}
+
+func (q *sendQueue) add(send rdma.Send) {
+	// Soft-iWARP lends TCP the pages of a long request that is not signalled, and
+	// no later completion says when TCP is done with them. A signalled one it copies.
+	// A READ needs a completion of its own there too; see Link.finishTransfers.
+	if q.iwarp && (send.Len > frameSize || send.Op == rdma.OpRead) {
+		send.Flags |= rdma.Signalled
+	}
+	q.batch = append(q.batch, send)
+}
+
+func (q *sendQueue) signal() {
+	q.batch[len(q.batch)-1].Flags |= rdma.Signalled
+	q.unsignalled, q.floorUnsignalled, q.needsCompletion = 0, 0, false
+}
+
+func (q *sendQueue) takeBatch() (sends []rdma.Send, inline []byte) {
+	if q.needsCompletion && len(q.batch) > 0 {
+		q.signal() // Otherwise it would wait for traffic that may never come.
+	}
+	sends, inline = q.batch, q.scratch
+	q.batch, q.scratch = q.batch[:0], q.scratch[:0]
+	return sends, inline
+}
+
+// retire frees what the requests up to the given number held. It reports whether
+// that included a chunk of the stream.
+func (q *sendQueue) retire(through uint64) (chunkFreed bool) {
+	next := q.retired
+	q.retired = max(next, through)
+	for ; next < min(through, q.tracked); next++ {
+		switch r := &q.requests[next%maxRequests]; {
+		case r.floor:
+			r.floor = false
+			q.floorBack++
+		case r.large != nil:
+			r.large.Release()
+			r.large = nil
+			q.largeFrames--
+			q.largeRefused = false
+		case r.source != nil:
+			if r.pin != nil {
+				r.pin.Release()
+			}
+			r.source.Release()
+			r.source, r.pin, chunkFreed = nil, nil, true
+		case r.key != nil:
+			r.key.Done()
+			r.key = nil
+		}
+	}
+	return chunkFreed
+}

@@ -1,0 +1,227 @@
+package rc
+
+import (
+	"github.com/verbline/verbline/eager"
+	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/rdma"
+	"github.com/verbline/verbline/rendezvous"
+)
+
+// maxWrite is below the longest message of any device, and short enough for
+// acknowledgements to show progress.
+const maxWrite = 1 << 20
+
+// A draft is a frame in the send queue whose header is yet to be written.
+type draft struct {
+	frame   []byte // It is nil if there is none.
+	op      wire.Op
+	backlog bool // More was waiting than this frame could take.
+}
+
+// Transmit implements [link.Link].
+func (l *Link) Transmit() {
+	if l.receives.replenishDue {
+		l.receives.replenish()
+	}
+	s := l.conn.Stream
+	if l.controlPending || s.Out.Unsent() > 0 || len(l.sends.batch) > 0 || l.credits.Owes() || s.ReportDue() {
+		l.sendFrames()
+	}
+}
+
+// sendFrames sends every frame that credits and the send queue allow.
+func (l *Link) sendFrames() {
+	for more := true; more && l.state == running; {
+		more = l.sends.ready() && l.queueFrame()
+		if l.state == running && (l.sends.batchFull() || !more && len(l.sends.batch) > 0) {
+			l.post()
+		}
+	}
+	stalled := l.conn.Stream.Out.Unsent() > 0 && l.credits.Room() == 0
+	if stalled && !l.stalled {
+		l.conn.Counters.CreditStalls++
+	}
+	l.stalled = stalled
+}
+
+// SendAtOnce implements [link.Polled] with an inline send. A short request or reply
+// usually finds its connection idle, and this takes a third of the instructions.
+func (l *Link) SendAtOnce(p []byte) bool {
+	q, out := &l.sends, &l.conn.Stream.Out
+	if len(p) == 0 || len(p) > l.inlineLimit || !out.CanSendAtOnce(len(p)) ||
+		l.controlPending || l.credits.Room() == 0 || !q.hasRoom() || q.needsCompletion {
+		return false
+	}
+	offset := out.Sent()
+	out.AppendSent(p)
+	l.conn.Counters.Eager.Add(len(p))
+
+	copy(q.singleFrame[wire.HeaderSize:], p)
+	l.seal(q.singleFrame[:], wire.OpData, 0, offset)
+	q.trackSingle(wire.HeaderSize + len(p))
+	if err := l.qp.Post(l.receives.takeBatch(), q.single[:], q.singleFrame[:]); err != nil {
+		l.fail(err)
+	}
+	l.conn.Due.Mark(due.Tick)
+	return true
+}
+
+// queueFrame queues the next frame, and reports whether there was one.
+func (l *Link) queueFrame() bool {
+	s := l.conn.Stream
+	offset := s.Out.Sent()
+	var d draft
+	if l.credits.Room() > 0 {
+		if l.controlPending {
+			d = l.draftControl()
+		}
+		if d.frame == nil && s.Sendable() > 0 {
+			d = l.draftPayload()
+		}
+	}
+	switch eager.Next(&l.credits, s.Window(), d.frame != nil) {
+	case eager.Nothing:
+		return false
+	case eager.Update:
+		d = l.draft(wire.OpUpdate, nil)
+	case eager.Grant:
+		d = l.draft(wire.OpGrant, nil)
+	}
+	l.seal(d.frame, d.op, wire.Backlog.If(d.backlog), offset)
+	return true
+}
+
+// seal spends a credit on a frame, and writes its header.
+func (l *Link) seal(frame []byte, op wire.Op, flags wire.Flags, offset uint64) {
+	stamp := l.credits.Spend(op == wire.OpGrant)
+	reportFlags, ack, limit := l.conn.Stream.Report()
+	h := wire.Header{
+		Op: op, Flags: flags | reportFlags | wire.Grants.If(stamp.Grants),
+		Credits: stamp.Credits, SlotSize: stamp.Size,
+		Offset: uint32(offset), Ack: uint32(ack), Limit: uint32(limit),
+	}
+	h.Put(frame)
+	l.counts.FramesSent++
+}
+
+// draft queues a frame without payload.
+func (l *Link) draft(op wire.Op, body []byte) draft {
+	frame := l.sends.frame(wire.HeaderSize + len(body))
+	copy(frame[wire.HeaderSize:], body)
+	return draft{frame: frame, op: op}
+}
+
+func (l *Link) draftCount(op wire.Op, n uint64) draft {
+	var body [8]byte
+	return l.draft(op, wire.AppendCount(body[:0], n))
+}
+
+// draftControl queues what the peer is waiting for, which goes before payload.
+func (l *Link) draftControl() draft {
+	receiver := &l.loans.receiver
+	switch {
+	case receiver.AnswerDue():
+		t := l.lendStaging()
+		receiver.Answer(t)
+		var body [16]byte
+		return l.draft(wire.OpTarget, wire.AppendTarget(body[:0], t.Addr, t.Key, t.Size))
+	case l.sender.ReturnDue():
+		l.sender.Returned()
+		return l.draft(wire.OpReturn, nil)
+	case l.loans.recallDue:
+		l.loans.recallSent()
+		return l.draft(wire.OpRecall, nil)
+	case receiver.VacatedDue():
+		return l.draftCount(wire.OpVacated, receiver.Vacated())
+	}
+	l.controlPending = false
+	return draft{}
+}
+
+// draftPayload queues the stream's next bytes, by the best route that is open to them.
+func (l *Link) draftPayload() draft {
+	out := &l.conn.Stream.Out
+	switch c, from := out.Next(); c.Route() {
+	case stream.Placed:
+		part, place := c.Place()
+		if registered := pin(l.qp, part); registered != nil {
+			return l.draftPlaced(c, from, registered, place)
+		}
+		c.Unplace()
+		l.conn.Counters.Copied += int64(len(c.Data) - from)
+	case stream.Staged:
+		switch l.sender.Next() {
+		case rendezvous.Wait:
+			return draft{}
+		case rendezvous.Announce:
+			l.sender.Announced()
+			return l.draftCount(wire.OpAnnounce, uint64(out.Unsent()+out.Coming))
+		case rendezvous.Write:
+			return l.draftStaged(c, from)
+		}
+	}
+	return l.draftData()
+}
+
+// draftData queues a frame with a copy of the next bytes.
+func (l *Link) draftData() draft {
+	out := &l.conn.Stream.Out
+	room := min(l.credits.Room(), rdma.SlotSize) - wire.HeaderSize
+	frame := l.sends.frame(wire.HeaderSize + out.Run(room))
+	if frame == nil {
+		return draft{}
+	}
+	payload := frame[wire.HeaderSize:]
+	out.Send(payload)
+	l.sender.SentEagerly(len(payload))
+	l.conn.Counters.Eager.Add(len(payload))
+	return draft{frame: frame, op: wire.OpData, backlog: len(payload) == room && out.Unsent() > 0}
+}
+
+// draftStaged queues a WRITE into the peer's staging, and the frame that adds its
+// bytes to the stream.
+func (l *Link) draftStaged(c *stream.Chunk, from int) draft {
+	out, loan := &l.conn.Stream.Out, c.Loan().(*rdma.Buffer)
+	to := l.sender.Place(min(len(c.Data)-from, out.Unsent()))
+	send := rdma.Send{Addr: loan.Addr() + uint64(from), LKey: loan.LKey(), Len: to.Size}
+	l.writeChunk(send, buffer.Remote{Addr: to.Addr, Key: to.Key}, request{source: c})
+	l.conn.Counters.Rendezvous.Add(int(to.Size))
+
+	d := l.draftCount(wire.OpWritten, uint64(to.Size))
+	d.backlog = out.Unsent()+out.Coming > 0
+	return d
+}
+
+// draftPlaced is draftStaged for a WRITE from the application's buffer into the peer's.
+func (l *Link) draftPlaced(c *stream.Chunk, from int, registered *rdma.Pin, place buffer.Remote) draft {
+	n := min(len(c.Data)-from, l.conn.Stream.Out.Unsent(), maxWrite)
+	send := rdma.Send{Len: uint32(n)}
+	send.Addr, send.LKey = registered.Locate(c.Data[from:])
+	l.writeChunk(send, place.Plus(from), request{source: c, pin: registered})
+	l.conn.Counters.Direct.Add(n)
+	return l.draftCount(wire.OpPlaced, uint64(n))
+}
+
+func (l *Link) writeChunk(send rdma.Send, to buffer.Remote, r request) {
+	send.Op = rdma.OpWrite
+	r.source.Retain()
+	l.sends.oneSided(send, to, r)
+	l.conn.Stream.Out.SentFromChunk(int(send.Len))
+}
+
+// A lender is a link as the stream's outbox sees it. A large write is copied straight
+// into the pinned chunks that its WRITEs will read.
+type lender Link
+
+func (l *lender) Lends() bool { return l.state == running && l.sender.Next() != rendezvous.Eager }
+
+func (l *lender) Lend() stream.Loan {
+	chunk, err := l.qp.Borrow(rdma.Chunk)
+	if err != nil {
+		return nil
+	}
+	return chunk
+}
