@@ -1,0 +1,154 @@
+package message
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/wire"
+)
+
+// A bodyState says how a message's body comes.
+type bodyState uint8
+
+const (
+	copied    bodyState = iota // It comes as payload, within the quota.
+	offered                    // The sender waits to be told.
+	placed                     // It has a buffer already, and is outside the quota.
+	withdrawn                  // The sender has given up on it.
+)
+
+// An incoming message has begun to arrive, and has not been received. Its bytes
+// are in the inbox. Only the newest can be incomplete.
+type incoming struct {
+	header, size int
+	arrived      int // This counts bytes of both.
+	body         bodyState
+}
+
+func (m *incoming) complete() bool { return m.arrived == m.header+m.size }
+
+// arriving returns the message that is neither complete nor withdrawn, or nil.
+func (r *Receiver) arriving() *incoming {
+	if r.queue.Len() == 0 || r.queue.Back().complete() || r.queue.Back().body == withdrawn {
+		return nil
+	}
+	return r.queue.Back()
+}
+
+func (r *Receiver) charge(n int) error {
+	r.charged += uint64(n)
+	if r.charged > r.told+quota {
+		return fmt.Errorf("%d bytes of messages with room for %d", r.charged-r.told, quota)
+	}
+	return nil
+}
+
+// free records that n bytes have left the quota. Telling the peer of each quarter
+// leaves it room for the longest item.
+func (r *Receiver) free(n int) {
+	r.freed += uint64(n)
+	if r.freed-r.told >= quota/4 {
+		r.told = r.freed
+		r.SendRoom()
+	}
+}
+
+// SendRoom tells the peer how much of the quota has been freed. Saying the same again
+// has no effect, so it also serves to put a frame on the link.
+func (r *Receiver) SendRoom() {
+	r.conn.Writer.Send(wire.Item{Tag: wire.Room, Args: [wire.MaxArgs]uint64{r.told}}, nil)
+}
+
+// began queues a message, whose first item has the given number of its bytes.
+func (r *Receiver) began(header int, size uint64, bytes int) error {
+	switch {
+	case r.arriving() != nil:
+		return errors.New("a message in the middle of another")
+	case size > uint64(r.conn.MaxMessage):
+		return fmt.Errorf("a message of %d bytes, over the limit of %d", size, r.conn.MaxMessage)
+	}
+	if err := r.charge(fixedCost + bytes); err != nil {
+		return err
+	}
+	r.queue.Push(incoming{header: header, size: int(size)})
+	r.conn.due.Mark(due.WakeReader)
+	return nil
+}
+
+func (r *Receiver) wholeBegan(header, bytes int) error {
+	if header > min(bytes, wire.MaxHeader) {
+		return fmt.Errorf("a header of %d bytes in a message of %d", header, bytes)
+	}
+	return r.began(header, uint64(bytes-header), bytes)
+}
+
+func (r *Receiver) beginArrived(it *wire.Item, header []byte) error {
+	if err := r.began(len(header), it.Args[0], len(header)); err != nil {
+		return err
+	}
+	r.begins++
+	if it.Mode == wire.Offered && it.Args[0] > 0 {
+		r.queue.Back().body = offered
+	}
+	r.bytesArrived(header)
+	return nil
+}
+
+func (r *Receiver) bodyBegan(n int) error {
+	m := r.arriving()
+	switch {
+	case m == nil || m.body == offered || n > m.header+m.size-m.arrived:
+		return fmt.Errorf("%d bytes of a body that was not due", n)
+	case m.body == placed:
+		return nil
+	}
+	return r.charge(n)
+}
+
+func (r *Receiver) abortArrived() error {
+	m := r.arriving()
+	if m == nil {
+		return errors.New("the withdrawal of no message")
+	}
+	m.body = withdrawn
+	r.inbox.Room = nil // If it was any message's, it was this one's.
+	r.conn.due.Mark(due.WakeReader)
+	return nil
+}
+
+// bytesArrived takes in payload of the newest message.
+func (r *Receiver) bytesArrived(p []byte) {
+	m := r.queue.Back()
+	r.conn.Copied += int64(max(m.arrived+len(p)-max(m.arrived, m.header), 0))
+	r.advance(m, len(p))
+	n := r.inbox.Hand(p)
+	r.front.taken += n
+	if m.body != placed {
+		r.free(n)
+	}
+	if !r.closed {
+		r.inbox.Store(p[n:])
+	}
+}
+
+// placedArrived is bytesArrived for n bytes that are in their place. It reports
+// false if the message has none.
+func (r *Receiver) placedArrived(n int) bool {
+	m := r.queue.Back()
+	if m.body != placed {
+		return false
+	}
+	r.advance(m, n)
+	r.inbox.Room = r.inbox.Room[n:]
+	return true
+}
+
+// advance wakes a Receive only for the end of the header, or of the message.
+func (r *Receiver) advance(m *incoming, n int) {
+	inHeader := m.arrived < m.header
+	m.arrived += n
+	if inHeader || m.complete() {
+		r.conn.due.Mark(due.WakeReader)
+	}
+}

@@ -1,0 +1,137 @@
+package message
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wire"
+)
+
+// maxUnacked is several times what a peer that keeps to its bounds can leave
+// unacknowledged. One that asks for replies and never takes them gets no further.
+const maxUnacked = 4 * stream.MaxWindow
+
+// Operations takes the items that are not about messages. An error means that the
+// peer broke the rules.
+type Operations interface {
+	ItemArrived(it *wire.Item, payload []byte) error
+}
+
+// A Parser finds the items in a stream that arrives in arbitrary pieces. The bytes
+// of messages flow on as they come, and any other item is gathered first.
+type Parser struct {
+	Operations Operations
+
+	stream   *stream.Stream
+	sender   *Sender
+	receiver *Receiver
+
+	head     [wire.ItemSize]byte
+	inHead   int // This many bytes of the next head have arrived.
+	item     wire.Item
+	left     int // This many bytes of the item have not.
+	gathered *stream.Chunk
+}
+
+// Consume implements [stream.Consumer]. Bytes that break a rule never count as
+// consumed, so they cannot pass for a clean end of the stream.
+func (r *Parser) Consume(p []byte, _ bool) (left []byte, err error) {
+	for rest := p; len(rest) > 0; {
+		var n int
+		if r.left == 0 {
+			n, err = r.takeHead(rest)
+		} else {
+			n, err = r.takeContent(rest)
+		}
+		if err != nil {
+			return nil, err
+		}
+		rest = rest[n:]
+	}
+	r.stream.Consumed(len(p))
+	return nil, nil
+}
+
+// ConsumePlaced implements [stream.Consumer].
+func (r *Parser) ConsumePlaced(n int) error {
+	if r.item.Tag != wire.Body || n == 0 || n > r.left || !r.receiver.placedArrived(n) {
+		return fmt.Errorf("word of %d bytes in a place that was not given", n)
+	}
+	r.left -= n
+	r.stream.Consumed(n)
+	return nil
+}
+
+// Close implements [stream.Consumer].
+func (r *Parser) Close() (unread bool) { return r.receiver.close() }
+
+func (r *Parser) takeHead(p []byte) (int, error) {
+	n := copy(r.head[r.inHead:], p)
+	r.inHead = (r.inHead + n) % wire.ItemSize
+	if r.inHead > 0 {
+		return n, nil
+	}
+	if err := r.item.Parse(r.head[:]); err != nil {
+		return n, err
+	}
+	r.left = r.item.ArgsSize() + r.item.Payload
+	switch {
+	case r.item.Tag == wire.Whole:
+		return n, r.receiver.wholeBegan(int(r.item.Aux), r.left)
+	case r.item.Tag == wire.Body:
+		return n, r.receiver.bodyBegan(r.left)
+	case r.left == 0:
+		return n, r.itemArrived(nil)
+	}
+	return n, nil
+}
+
+func (r *Parser) takeContent(p []byte) (n int, err error) {
+	piece := p[:min(len(p), r.left)]
+	r.left -= len(piece)
+	switch {
+	case r.item.Tag == wire.Whole || r.item.Tag == wire.Body:
+		r.receiver.bytesArrived(piece)
+	case r.left == 0 && r.gathered == nil:
+		err = r.itemArrived(piece)
+	default:
+		err = r.gather(piece)
+	}
+	return len(piece), err
+}
+
+func (r *Parser) gather(piece []byte) error {
+	if r.gathered == nil {
+		r.gathered = stream.NewChunk(len(piece) + r.left)
+	}
+	r.gathered.Fill(piece)
+	if r.left > 0 {
+		return nil
+	}
+	err := r.itemArrived(r.gathered.Data)
+	r.gathered.Release()
+	r.gathered = nil
+	return err
+}
+
+// itemArrived takes in all that follows an item's head.
+func (r *Parser) itemArrived(content []byte) error {
+	if r.stream.Out.UnackedCopies() > maxUnacked {
+		return errors.New("requests, and takes no replies")
+	}
+	it := &r.item
+	payload := it.ParseArgs(content)
+	switch it.Tag {
+	case wire.Begin:
+		return r.receiver.beginArrived(it, payload)
+	case wire.Abort:
+		return r.receiver.abortArrived()
+	case wire.Room:
+		return r.sender.roomArrived(it.Args[0])
+	case wire.Place:
+		r.sender.placeArrived(it)
+		return nil
+	}
+	return r.Operations.ItemArrived(it, payload)
+}

@@ -1,0 +1,244 @@
+package message
+
+import (
+	"slices"
+
+	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/fifo"
+	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wire"
+)
+
+// maxOwnPlace is the most that a peer's word alone makes the library pin.
+const maxOwnPlace = 4 << 20
+
+// A Destination is where a body goes: Part if that is valid, else Bytes, or with
+// Own a buffer of the library's. It must be long enough.
+type Destination struct {
+	Bytes []byte
+	Part  buffer.Part
+	Own   bool
+}
+
+// A ReceiveStatus is the result of one step of receiving.
+type ReceiveStatus uint8
+
+const (
+	// Received means that the body is in its destination.
+	Received ReceiveStatus = iota
+
+	// Withdrawn means that the sender gave up on the message, which is now gone.
+	Withdrawn
+
+	// Incomplete means that the next step should wait for [due.WakeReader].
+	Incomplete
+)
+
+// A frontState is how far the oldest message has got towards the application.
+type frontState uint8
+
+const (
+	unopened frontState = iota
+	opened              // Its header has left the inbox.
+	needsKey            // Its offer waits until the link has room to make a key.
+	directed            // Its body goes to the destination of the Receive under way.
+	kept                // A Receive gave up on it, and its body goes to front.held.
+)
+
+// front is the receiving of the oldest message.
+type front struct {
+	state frontState
+	taken int // This much of the body has left the inbox.
+	held  buffer.Part
+	key   *buffer.Key // It is set if the body was given a place.
+}
+
+// A Receiver holds the messages that have not been received. To receive one, call
+// [Receiver.Header] until it is there, then [Receiver.Prepare], then [Receiver.Step]
+// until that is no longer Incomplete, or else [Receiver.GiveUp].
+type Receiver struct {
+	conn   *shared
+	queue  fifo.Queue[incoming]
+	inbox  stream.Inbox
+	front  front
+	header []byte // This is the oldest message's, once that is opened.
+	begins uint64
+
+	charged, freed, told uint64 // These count bytes of the quota.
+
+	closed   bool
+	detached bool // No link is left that could write to a place.
+}
+
+// Header returns the start of the oldest message, or reports false if that has not arrived.
+func (r *Receiver) Header() (header []byte, size int, ok bool) {
+	for r.queue.Len() > 0 && r.queue.Front().body == withdrawn {
+		r.finishFront()
+	}
+	if r.queue.Len() == 0 || r.queue.Front().arrived < r.queue.Front().header {
+		return nil, 0, false
+	}
+	m := r.queue.Front()
+	if r.front.state == unopened {
+		r.front.state = opened
+		r.header = slices.Grow(r.header[:0], m.header)[:m.header]
+		r.free(r.inbox.Take(r.header))
+	}
+	return r.header, m.size, true
+}
+
+// Prepare makes dst.Bytes exactly the memory for the oldest message's body. If
+// dst.Own is set, dst.Part is then the caller's to release.
+func (r *Receiver) Prepare(dst *Destination) (err error) {
+	size := r.queue.Front().size
+	if dst.Own {
+		dst.Part, err = r.conn.Pool.ForMessage(size, r.conn.keys())
+		if err != nil {
+			return err
+		}
+	} else if dst.Part.Valid() {
+		dst.Part.Claim(r.conn.keys())
+	}
+	if dst.Part.Valid() {
+		dst.Bytes = dst.Part.Bytes
+	}
+	dst.Bytes = dst.Bytes[:size]
+	return nil
+}
+
+// Step does what it can to get the oldest message's body into dst.
+func (r *Receiver) Step(dst *Destination) ReceiveStatus {
+	m := r.queue.Front()
+	if m.body == offered && !r.answerOffer(m, dst) {
+		return Incomplete
+	}
+	if r.front.state < directed {
+		r.direct(m, dst.Bytes)
+	}
+	switch {
+	case m.body == withdrawn:
+		r.finishFront()
+		return Withdrawn
+	case !m.complete():
+		return Incomplete
+	case r.front.state == kept:
+		r.conn.Copied += int64(copy(dst.Bytes, r.front.held.Bytes))
+	}
+	r.finishFront()
+	return Received
+}
+
+// answerOffer gives m a place in dst, or asks for it as payload. It reports false if
+// that must wait.
+func (r *Receiver) answerOffer(m *incoming, dst *Destination) bool {
+	answer := wire.Item{Tag: wire.Place, Args: [wire.MaxArgs]uint64{r.begins}}
+	device := r.conn.device
+	if device != nil && dst.Part.Valid() && (!dst.Own || m.size <= maxOwnPlace) {
+		if !device.CanOpen() {
+			r.front.state = needsKey
+			return false
+		}
+		r.front.key = device.OpenForMessage(dst.Part, m.size)
+	}
+	m.body = copied
+	if r.front.key != nil {
+		place := r.front.key.Remote()
+		m.body = placed
+		answer.Mode, answer.Aux = wire.Taken, r.conn.epoch
+		answer.Args[1], answer.Args[2] = place.Addr, uint64(place.Key)
+	}
+	r.conn.Writer.Send(answer, nil)
+	return true
+}
+
+// Advance is called after the link may have changed, and wakes a Receive that was
+// waiting for it.
+func (r *Receiver) Advance() {
+	if r.front.state == needsKey && r.conn.device != nil && r.conn.device.CanOpen() {
+		r.conn.due.Mark(due.WakeReader)
+	}
+}
+
+// direct moves what has arrived of m's body to into, and makes the rest go there.
+func (r *Receiver) direct(m *incoming, into []byte) {
+	r.front.state = directed
+	r.front.taken = r.inbox.Take(into[:m.arrived-m.header])
+	r.free(r.front.taken)
+	if m.body != withdrawn && !m.complete() {
+		r.inbox.Room = into[r.front.taken:]
+	}
+}
+
+// GiveUp saves the oldest message for the next Receive. The caller's slice is its
+// own again, but a buffer stays in use.
+func (r *Receiver) GiveUp(dst *Destination) {
+	f := &r.front
+	switch {
+	case f.state == kept || f.state == unopened:
+	case f.key != nil || dst.Part.Valid() && f.taken > 0:
+		f.state, f.held = kept, dst.Part.Retain()
+	case f.taken == 0 || r.closed:
+		f.state, r.inbox.Room = opened, nil
+	default:
+		r.keepCopy(dst.Bytes)
+	}
+	r.releaseIfDone()
+}
+
+// keepCopy moves a body that has partly arrived from the caller's slice to a buffer.
+func (r *Receiver) keepCopy(body []byte) {
+	held, err := r.conn.Pool.ForMessage(len(body), nil)
+	if err != nil {
+		r.inbox.Room = nil
+		r.conn.stream.Fail(err)
+		return
+	}
+	r.front.state, r.front.held = kept, held
+	r.inbox.Room = held.Bytes[copy(held.Bytes, body[:r.front.taken]):]
+}
+
+// finishFront is done with the oldest message, and discards what is left of it.
+func (r *Receiver) finishFront() {
+	m := r.queue.Pop()
+	stored := m.arrived - r.front.taken
+	if r.front.state != unopened {
+		stored -= m.header
+	}
+	if r.front.key != nil {
+		stored = 0
+	}
+	r.inbox.Discard(stored)
+	r.free(fixedCost + stored)
+	r.releaseFront()
+}
+
+func (r *Receiver) releaseFront() {
+	if r.front.key != nil {
+		r.front.key.Done()
+	}
+	r.front.held.Release()
+	r.front = front{}
+}
+
+func (r *Receiver) close() (unread bool) {
+	r.closed = true
+	r.inbox.Clear()
+	r.releaseIfDone()
+	return r.queue.Len() > 0
+}
+
+// Detach records that the connection's last link has been destroyed.
+func (r *Receiver) Detach() {
+	r.detached = true
+	r.releaseIfDone()
+}
+
+// releaseIfDone gives the oldest message's buffer back, once neither a Receive nor a
+// device can want it.
+func (r *Receiver) releaseIfDone() {
+	if r.closed && r.detached {
+		r.releaseFront()
+		r.inbox.Room = nil
+	}
+}

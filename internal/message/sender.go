@@ -1,0 +1,235 @@
+package message
+
+import (
+	"fmt"
+
+	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wire"
+)
+
+// maxItemBody is the most of a message in one item. Such an item fills one of a
+// link's pinned chunks, and one-sided operations can get in between two.
+const maxItemBody = 64<<10 - wire.ItemSize
+
+// An Outgoing is a message to send. Its body is Part if that is valid, which the
+// stream then retains for as long as it needs. Otherwise the body is passed beside
+// it, where it does not escape to the heap.
+type Outgoing struct {
+	Header []byte
+	Part   buffer.Part
+	Size   int // This is the size of the body.
+}
+
+// A SendStatus is the result of one step of sending.
+type SendStatus uint8
+
+const (
+	// Sent means that the whole message is in the stream.
+	Sent SendStatus = iota
+
+	// More means that the next step can follow at once.
+	More
+
+	// Blocked means that the next step should wait for [due.WakeWriter].
+	Blocked
+
+	// OfferedBriefly is Blocked after an offer of a message that would also fit in the
+	// quota. Unless the answer comes soon, call [Sender.WithdrawOffer], so that a Send
+	// blocks no more than on TCP.
+	OfferedBriefly
+)
+
+type sendState uint8
+
+const (
+	idle     sendState = iota // No message has begun.
+	declined                  // The same, but its offer was withdrawn, so it will be copied.
+	offering                  // A Begin awaits the peer's Place.
+	copying                   // A Begin was sent, and its body is being copied.
+)
+
+// A Sender sends one message at a time, whole or not at all.
+type Sender struct {
+	conn  *shared
+	state sendState
+
+	spent, regained uint64 // These count bytes of the peer's quota.
+
+	begins uint64
+	answer wire.Item // Its Tag is 0 until the peer has answered the last Begin.
+
+	// The next byte of the body is at this index of this slice.
+	slice, index int
+}
+
+// Step does what it can to send m. The caller repeats it with the same arguments
+// until the message is sent, or else calls [Sender.Abandon].
+func (s *Sender) Step(m *Outgoing, body [][]byte) SendStatus {
+	switch {
+	case s.state == offering:
+		return s.followAnswer(m)
+	case s.state == copying:
+		return s.copyBody(m, body)
+	case s.state == idle && s.canOffer(m):
+		return s.begin(m, offering)
+	case m.Size > maxItemBody:
+		return s.begin(m, copying)
+	}
+	return s.sendWhole(m, body)
+}
+
+// Abandon gives up the message, so that the peer's application never sees it.
+func (s *Sender) Abandon() {
+	if s.state == offering || s.state == copying {
+		s.conn.Writer.Send(wire.Item{Tag: wire.Abort}, nil)
+	}
+	s.finish()
+}
+
+// WithdrawOffer makes the next steps copy a message whose offer has had no answer.
+func (s *Sender) WithdrawOffer() {
+	if s.state == offering && s.answer.Tag == 0 {
+		s.Abandon()
+		s.state = declined
+	}
+}
+
+func (s *Sender) finish() SendStatus {
+	s.state, s.slice, s.index, s.conn.stream.Out.Coming = idle, 0, 0, 0
+	return Sent
+}
+
+func (s *Sender) room() int { return quota - int(s.spent-s.regained) }
+
+// spend takes n bytes of the quota, if they fit there and in the outbox.
+func (s *Sender) spend(n int) bool {
+	if out := &s.conn.stream.Out; out.Unacked() >= stream.MaxWindow {
+		out.AskAck()
+		return false
+	}
+	if n > s.room() {
+		return false
+	}
+	s.spent += uint64(n)
+	return true
+}
+
+func (s *Sender) sendWhole(m *Outgoing, body [][]byte) SendStatus {
+	n, large := len(m.Header)+m.Size, m.Size > s.conn.EagerLimit
+	if !s.spend(fixedCost + n) {
+		return Blocked
+	}
+	s.conn.Writer.begin(wire.Item{Tag: wire.Whole, Aux: uint16(len(m.Header)), Payload: n}, large)
+	s.conn.stream.Out.Append(m.Header, large)
+	s.appendBody(m, body, m.Size)
+	return s.finish()
+}
+
+func (s *Sender) canOffer(m *Outgoing) bool {
+	if !m.Part.Valid() {
+		return false
+	}
+	m.Part.Claim(s.conn.keys())
+	return m.Size > s.conn.EagerLimit && s.conn.device != nil && s.conn.device.CanPin(m.Part)
+}
+
+// begin sends the Begin of a message, and moves to the given state.
+func (s *Sender) begin(m *Outgoing, next sendState) SendStatus {
+	if !s.spend(fixedCost + len(m.Header)) {
+		return Blocked
+	}
+	it := wire.Item{Tag: wire.Begin, Args: [wire.MaxArgs]uint64{uint64(m.Size)}}
+	if next == offering {
+		it.Mode = wire.Offered
+	}
+	s.conn.Writer.Send(it, m.Header)
+	s.begins++
+	s.answer = wire.Item{}
+	if next == copying {
+		return s.startCopying(m)
+	}
+	s.state = offering
+	if fixedCost+len(m.Header)+m.Size <= s.room() {
+		return OfferedBriefly
+	}
+	return Blocked
+}
+
+func (s *Sender) startCopying(m *Outgoing) SendStatus {
+	s.state, s.conn.stream.Out.Coming = copying, m.Size
+	return More
+}
+
+// copyBody appends one item of the body.
+func (s *Sender) copyBody(m *Outgoing, body [][]byte) SendStatus {
+	out := &s.conn.stream.Out
+	n := min(out.Coming, maxItemBody)
+	if !s.spend(n) {
+		return Blocked
+	}
+	s.conn.Writer.begin(wire.Item{Tag: wire.Body, Payload: n}, m.Size > s.conn.EagerLimit)
+	s.appendBody(m, body, n)
+	out.Coming -= n
+	if out.Coming > 0 {
+		return More
+	}
+	return s.finish()
+}
+
+// appendBody copies the next n bytes of the body.
+func (s *Sender) appendBody(m *Outgoing, body [][]byte, n int) {
+	s.conn.Copied += int64(n)
+	for n > 0 {
+		from := m.Part.Bytes
+		if !m.Part.Valid() {
+			from = body[s.slice]
+		}
+		k := min(n, len(from)-s.index)
+		s.conn.stream.Out.Append(from[s.index:][:k], m.Size > s.conn.EagerLimit)
+		s.index, n = s.index+k, n-k
+		if s.index == len(from) {
+			s.slice, s.index = s.slice+1, 0
+		}
+	}
+}
+
+// followAnswer sends an offered body in the way that the peer has asked for.
+func (s *Sender) followAnswer(m *Outgoing) SendStatus {
+	switch {
+	case s.answer.Tag == 0:
+		return Blocked
+	case s.answer.Mode != wire.Taken:
+		return s.startCopying(m)
+	}
+	c := s.conn
+	place := buffer.Remote{Addr: s.answer.Args[1], Key: uint32(s.answer.Args[2])}
+	placed := c.device != nil && s.answer.Aux == c.epoch // A place dies with its link.
+	if !placed {
+		c.Copied += int64(m.Size)
+	}
+	for from := 0; from < m.Size; from += wire.MaxItem {
+		part := m.Part.Cut(from, from+min(m.Size-from, wire.MaxItem))
+		c.Writer.begin(wire.Item{Tag: wire.Body, Payload: len(part.Bytes)}, false)
+		c.stream.Out.AppendPart(part, place.Plus(from), placed)
+	}
+	c.stream.Out.AskAck() // The application may be waiting for its buffer.
+	return s.finish()
+}
+
+func (s *Sender) roomArrived(total uint64) error {
+	if total < s.regained || total > s.spent {
+		return fmt.Errorf("word of %d bytes of messages received when %d were sent", total, s.spent)
+	}
+	s.regained = total
+	s.conn.due.Mark(due.WakeWriter)
+	return nil
+}
+
+func (s *Sender) placeArrived(it *wire.Item) {
+	if it.Args[0] == s.begins { // Otherwise the offer has been withdrawn.
+		s.answer = *it
+		s.conn.due.Mark(due.WakeWriter)
+	}
+}
