@@ -189,7 +189,7 @@ func closeOnCancel(ctx context.Context, socket net.Conn, shake func() (handshake
 	outcome, err := shake()
 	if !stop() {
 		if outcome.Link != nil {
-			outcome.Link.Close()
+			outcome.Link.Discard()
 		}
 		return handshake.Outcome{}, context.Cause(ctx)
 	}
@@ -221,7 +221,7 @@ func (t *Transport) establish(socket net.Conn, outcome handshake.Outcome, r role
 	case outcome.Mismatch:
 		_ = socket.Close()
 		return nil, outcome.Refusal.Err
-	case outcome.Link != nil || r.messages && !strict:
+	case outcome.Link != nil || r.messages && !strict && !outcome.BadTerms:
 		return t.admit(newStream(t, socket, outcome, r))
 	case strict:
 		err := t.refuse(outcome.Refusal, socket.RemoteAddr())
@@ -230,6 +230,9 @@ func (t *Transport) establish(socket net.Conn, outcome handshake.Outcome, r role
 			err = fmt.Errorf("the peer requires RDMA: %w", err)
 		}
 		return nil, err
+	case r.messages:
+		_ = socket.Close()
+		return nil, outcome.Refusal.Err
 	}
 	return t.newPlainConn(socket, outcome.Refusal, nil, "")
 }

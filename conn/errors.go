@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/rma"
 )
 
 // ErrMismatch means that a stream has met a listener for messages, or the reverse.
@@ -55,13 +55,13 @@ var ErrUnknownOutcome = errUnknownOutcome
 // These keep the names of internal packages out of the documentation.
 var (
 	errMismatch       = handshake.ErrMismatch
-	errOutOfBounds    = engine.ErrOutOfBounds
-	errMisaligned     = engine.ErrMisaligned
-	errNoRights       = engine.ErrNoRights
-	errRevoked        = engine.ErrRevoked
-	errForeignHandle  = engine.ErrForeignHandle
-	errTooManyWindows = engine.ErrTooManyWindows
-	errUnknownOutcome = engine.ErrUnknownOutcome
+	errOutOfBounds    = rma.ErrOutOfBounds
+	errMisaligned     = rma.ErrMisaligned
+	errNoRights       = rma.ErrNoRights
+	errRevoked        = rma.ErrRevoked
+	errForeignHandle  = rma.ErrForeignHandle
+	errTooManyWindows = rma.ErrTooManyWindows
+	errUnknownOutcome = rma.ErrUnknownOutcome
 )
 
 // A ShortBufferError says that the next message is longer than the room given for

@@ -20,7 +20,8 @@ type Info struct {
 	MTU      int        // MTU is the path's MTU, in bytes.
 
 	// Fallback says why the connection is on TCP, whether it fell back or failed
-	// over. It is a [*FallbackError].
+	// over. Under [RequireRDMA] it says why the link was lost, and nothing carries the
+	// connection. It is a [*FallbackError].
 	Fallback error
 }
 
@@ -39,6 +40,7 @@ type connection interface {
 	info() Info
 	stats() ConnStats
 	isClosed() bool
+	mayUseTCP() bool
 	writeBuffers(net.Buffers) (int64, error)
 
 	// abort makes a connection end in a reset, unless it has ended already.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/engine"
+	"github.com/verbline/verbline/internal/message"
 )
 
 // MaxHeader is the longest header of a message, in bytes.
@@ -54,8 +55,8 @@ type Message struct {
 	Body   [][]byte // Body is the parts of the body, which arrive joined.
 }
 
-func (m Message) outgoing() engine.Message {
-	return engine.Message{Header: m.Header, Size: sizeOf(m.Body)}
+func (m Message) outgoing() message.Outgoing {
+	return message.Outgoing{Header: m.Header, Size: sizeOf(m.Body)}
 }
 
 func sizeOf(parts [][]byte) (n int) {
@@ -72,7 +73,7 @@ func sizeOf(parts [][]byte) (n int) {
 // Send copies the parts, so the caller may reuse them on return. A nil error means
 // that the message was queued, not that the peer has received it.
 func (c *MessageConn) Send(ctx context.Context, parts ...[]byte) error {
-	m := engine.Message{Size: sizeOf(parts)}
+	m := message.Outgoing{Size: sizeOf(parts)}
 	return opError(c.s, "send", c.send(ctx, &m, parts))
 }
 
@@ -83,11 +84,11 @@ func (c *MessageConn) Send(ctx context.Context, parts ...[]byte) error {
 // If that is a Buffer too, no processor copies it.
 func (c *MessageConn) SendBuffer(ctx context.Context, header []byte, body Buffer) error {
 	return opError(c.s, "send", body.passTo(false, func(part buffer.Part) error {
-		return c.send(ctx, &engine.Message{Header: header, Part: part, Size: len(part.Bytes)}, nil)
+		return c.send(ctx, &message.Outgoing{Header: header, Part: part, Size: len(part.Bytes)}, nil)
 	}))
 }
 
-func (c *MessageConn) send(ctx context.Context, m *engine.Message, parts [][]byte) error {
+func (c *MessageConn) send(ctx context.Context, m *message.Outgoing, parts [][]byte) error {
 	if err := c.check(m); err != nil {
 		return err
 	}
@@ -95,7 +96,7 @@ func (c *MessageConn) send(ctx context.Context, m *engine.Message, parts [][]byt
 		return err
 	}
 	defer c.sending.unlock()
-	return c.s.engine.Send(ctx, m, parts, false)
+	return c.s.engine.Messages.Send(ctx, m, parts, false)
 }
 
 // SendBatch is [MessageConn.Send] for several messages, with none of another
@@ -114,14 +115,14 @@ func (c *MessageConn) SendBatch(ctx context.Context, batch ...Message) (sent int
 	defer c.sending.unlock()
 	for ; sent < len(batch); sent++ {
 		out := batch[sent].outgoing()
-		if err := c.s.engine.Send(ctx, &out, batch[sent].Body, sent < len(batch)-1); err != nil {
+		if err := c.s.engine.Messages.Send(ctx, &out, batch[sent].Body, sent < len(batch)-1); err != nil {
 			return sent, opError(c.s, "send", err)
 		}
 	}
 	return sent, nil
 }
 
-func (c *MessageConn) check(m *engine.Message) error {
+func (c *MessageConn) check(m *message.Outgoing) error {
 	switch {
 	case len(m.Header) > MaxHeader:
 		return fmt.Errorf("a header of %d bytes is %w of %d", len(m.Header), ErrTooLarge, MaxHeader)
@@ -149,9 +150,9 @@ func (c *MessageConn) ReceiveInto(ctx context.Context, p []byte) (int, error) {
 // message's header and size are known. choose must not keep the header, or receive
 // on c. It is called again, for the next message, if the sender gives up on this one.
 func (c *MessageConn) ReceiveFunc(ctx context.Context, choose func(header []byte, size int) []byte) (int, error) {
-	size, _, err := c.receive(ctx, func(header []byte, size int) (engine.Destination, error) {
+	size, _, err := c.receive(ctx, func(header []byte, size int) (message.Destination, error) {
 		p := choose(header, size)
-		return engine.Destination{Bytes: p}, fits(size, p)
+		return message.Destination{Bytes: p}, fits(size, p)
 	})
 	return size, err
 }
@@ -163,16 +164,16 @@ func (c *MessageConn) ReceiveFunc(ctx context.Context, choose func(header []byte
 // If ctx ends while the body is arriving, the connection keeps that memory until a
 // later call has received the message.
 func (c *MessageConn) ReceiveBuffer(ctx context.Context, choose func(header []byte, size int) Buffer) (Buffer, error) {
-	_, part, err := c.receive(ctx, func(header []byte, size int) (engine.Destination, error) {
+	_, part, err := c.receive(ctx, func(header []byte, size int) (message.Destination, error) {
 		var b Buffer
 		if choose != nil {
 			b = choose(header, size)
 		}
 		if b.counter == nil {
-			return engine.Destination{Own: true}, nil
+			return message.Destination{Own: true}, nil
 		}
 		if !b.takeOver() {
-			return engine.Destination{}, ErrReleased
+			return message.Destination{}, ErrReleased
 		}
 		err := fits(size, b.part.Bytes)
 		if b.part.ReadOnly() {
@@ -181,7 +182,7 @@ func (c *MessageConn) ReceiveBuffer(ctx context.Context, choose func(header []by
 		if err != nil {
 			b.part.Release()
 		}
-		return engine.Destination{Part: b.part}, err
+		return message.Destination{Part: b.part}, err
 	})
 	if err != nil {
 		return Buffer{}, err
@@ -196,11 +197,11 @@ func fits(size int, p []byte) error {
 	return nil
 }
 
-func (c *MessageConn) receive(ctx context.Context, choose func([]byte, int) (engine.Destination, error)) (size int, part buffer.Part, err error) {
+func (c *MessageConn) receive(ctx context.Context, choose engine.Chooser) (size int, part buffer.Part, err error) {
 	err = c.receiving.lock(ctx)
 	if err == nil {
 		defer c.receiving.unlock()
-		size, part, err = c.s.engine.Receive(ctx, choose)
+		size, part, err = c.s.engine.Messages.Receive(ctx, choose)
 	}
 	if err != nil {
 		return 0, part, readError(c.s, "receive", err)

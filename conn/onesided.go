@@ -8,7 +8,7 @@ import (
 	"unsafe"
 
 	"github.com/verbline/verbline/internal/buffer"
-	"github.com/verbline/verbline/internal/engine"
+	"github.com/verbline/verbline/internal/rma"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -19,20 +19,21 @@ import (
 // started. On RDMA the peer's device does Put and Get, even while the peer's process
 // is paused. The peer's library does the other operations.
 func (c *MessageConn) Put(ctx context.Context, h Handle, offset int, p []byte) error {
-	return c.do(ctx, "put", &engine.Operation{Verb: wire.Put, Window: h.id, Offset: offset, Size: len(p), Operand: p})
+	return c.do(ctx, "put", &rma.Request{Verb: wire.Put, Window: h.id, Offset: offset, Size: len(p), Operand: p})
 }
 
 // Get fills p from the peer's window at offset.
 func (c *MessageConn) Get(ctx context.Context, h Handle, offset int, p []byte) error {
-	return c.do(ctx, "get", &engine.Operation{Verb: wire.Get, Window: h.id, Offset: offset, Size: len(p), Result: p})
+	return c.do(ctx, "get", &rma.Request{Verb: wire.Get, Window: h.id, Offset: offset, Size: len(p), Result: p})
 }
 
 // PutBuffer starts a Put from b without copying it, and takes b over unless it
 // fails. The memory must not change before [MessageConn.Flush] has returned.
 func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
 	return opError(c.s, "put", b.passTo(false, func(part buffer.Part) error {
-		return c.s.engine.Do(ctx, &engine.Operation{
+		_, err := c.s.engine.Messages.Do(ctx, &rma.Request{
 			Verb: wire.Put, Window: h.id, Offset: offset, Size: len(part.Bytes), Operand: part.Bytes, Part: part})
+		return err
 	}))
 }
 
@@ -40,35 +41,39 @@ func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buf
 // [Buffer.Slice]. The bytes are there once [MessageConn.Flush] has returned.
 func (c *MessageConn) GetBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
 	return opError(c.s, "get", b.passTo(true, func(part buffer.Part) error {
-		return c.s.engine.Do(ctx, &engine.Operation{
+		_, err := c.s.engine.Messages.Do(ctx, &rma.Request{
 			Verb: wire.Get, Window: h.id, Offset: offset, Size: len(part.Bytes), Result: part.Bytes, Part: part})
+		return err
 	}))
 }
 
-func (c *MessageConn) do(ctx context.Context, name string, o *engine.Operation) error {
-	return opError(c.s, name, c.s.engine.Do(ctx, o))
+func (c *MessageConn) do(ctx context.Context, name string, r *rma.Request) error {
+	_, err := c.s.engine.Messages.Do(ctx, r)
+	return opError(c.s, name, err)
 }
 
 // Flush waits until the one-sided operations that were started before it have taken
 // effect. If one has failed since its call returned, Flush says so, once for the
 // whole connection: after a failover that is [ErrUnknownOutcome].
 func (c *MessageConn) Flush(ctx context.Context) error {
-	return opError(c.s, "flush", c.s.engine.Flush(ctx))
+	return opError(c.s, "flush", c.s.engine.Messages.Flush(ctx))
 }
 
 // FetchAdd adds delta to the number at offset, a multiple of 8, and returns what was
 // there. It is atomic with every connection's updates, and with package sync/atomic
 // in the peer's process, but not with Put or Get.
 func (c *MessageConn) FetchAdd(ctx context.Context, h Handle, offset int, delta uint64) (old uint64, err error) {
-	old, err = c.s.engine.Atomic(ctx, &engine.Operation{
-		Verb: wire.GetAccumulate, Reducer: wire.Sum | wire.Uint64, Window: h.id, Offset: offset, Size: 8}, delta, 0)
+	old, err = c.s.engine.Messages.Do(ctx, &rma.Request{
+		Verb: wire.GetAccumulate, Reducer: wire.Sum | wire.Uint64, Window: h.id, Offset: offset, Size: 8,
+		Atomic: true, Words: [2]uint64{delta}})
 	return old, opError(c.s, "fetch-add", err)
 }
 
 // CompareAndSwap replaces the number at offset with next if it equals expected, and
 // returns what was there. It is atomic as [MessageConn.FetchAdd] is.
 func (c *MessageConn) CompareAndSwap(ctx context.Context, h Handle, offset int, expected, next uint64) (old uint64, err error) {
-	old, err = c.s.engine.Atomic(ctx, &engine.Operation{Verb: wire.Swap, Window: h.id, Offset: offset, Size: 8}, expected, next)
+	old, err = c.s.engine.Messages.Do(ctx, &rma.Request{
+		Verb: wire.Swap, Window: h.id, Offset: offset, Size: 8, Atomic: true, Words: [2]uint64{expected, next}})
 	return old, opError(c.s, "compare-and-swap", err)
 }
 
@@ -122,7 +127,7 @@ func accumulate[T Number](ctx context.Context, c *MessageConn, verb wire.Verb, h
 		operand = slices.Clone(operand)
 		reverseWords(operand)
 	}
-	return c.do(ctx, "accumulate", &engine.Operation{
+	return c.do(ctx, "accumulate", &rma.Request{
 		Verb: verb, Reducer: reducer, Window: h.id, Offset: offset, Size: len(operand), Operand: operand, Result: bytesOf(old)})
 }
 

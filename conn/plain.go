@@ -177,6 +177,8 @@ func (c *plainConn) stats() ConnStats {
 
 func (c *plainConn) isClosed() bool { return c.closed.Load() }
 
+func (c *plainConn) mayUseTCP() bool { return true }
+
 func (c *plainConn) abort() {
 	if tcp, ok := c.Conn.(interface{ SetLinger(int) error }); ok {
 		_ = tcp.SetLinger(0) // It fails only once the socket is closed.

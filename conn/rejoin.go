@@ -3,36 +3,11 @@ package conn
 import (
 	"context"
 	"math/rand/v2"
-	"sync"
 	"time"
 
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/path"
 )
-
-// A connection that has failed over tries RDMA again after firstRetry, and then
-// ever more rarely, until lastRetry lies between its attempts.
-const (
-	firstRetry = time.Second
-	lastRetry  = 20 * time.Second
-)
-
-// A backOff also slows down for a path that keeps breaking soon after it is proven.
-type backOff struct {
-	mu   sync.Mutex
-	wait time.Duration
-	at   time.Time
-}
-
-func (b *backOff) next() time.Duration {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if time.Since(b.at) > 3*lastRetry {
-		b.wait = 0
-	}
-	b.wait, b.at = min(max(2*b.wait, firstRetry), lastRetry), time.Now()
-	// A switch that reboots breaks a whole fleet's paths at once.
-	return b.wait - rand.N(b.wait/4)
-}
 
 // A streamOwner is a stream as its engine sees it.
 type streamOwner stream
@@ -58,7 +33,7 @@ func (o *streamOwner) Ended() {
 // rejoin repeats the handshake inside the connection until it is back on RDMA or
 // has ended. The dialler sets the pace.
 func (s *stream) rejoin() {
-	lines := s.inbox.Tunnel(s.ctx, s.engine)
+	lines := s.inbox.Tunnel(s.ctx, s.engine.SendLine)
 	attempt := s.answerAgain
 	if s.dialler {
 		attempt = s.dialAgain
@@ -72,14 +47,15 @@ func (s *stream) rejoin() {
 		if outcome.Link != nil {
 			s.t.limitSilence(s.socket, true)
 		}
-		if s.engine.Rejoin(outcome.Link); outcome.Link != nil {
+		s.engine.Rejoin(outcome.Link)
+		if outcome.Link != nil {
 			return
 		}
 	}
 }
 
 func (s *stream) dialAgain(lines handshake.Lines) (handshake.Outcome, error) {
-	if err := sleep(s.ctx, s.backOff.next()); err != nil {
+	if err := sleep(s.ctx, s.backOff.Next(time.Now(), rand.Float64())); err != nil {
 		return handshake.Outcome{}, err
 	}
 	if refusal := s.t.side.Unable(); refusal != nil {
@@ -95,7 +71,7 @@ func (s *stream) dialAgain(lines handshake.Lines) (handshake.Outcome, error) {
 
 func (s *stream) answerAgain(lines handshake.Lines) (handshake.Outcome, error) {
 	// No dialler is due sooner, and none may keep the device busy.
-	if err := sleep(s.ctx, firstRetry/2); err != nil {
+	if err := sleep(s.ctx, path.FirstRetry/2); err != nil {
 		return handshake.Outcome{}, err
 	}
 	line, err := lines.Receive()

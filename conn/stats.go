@@ -55,8 +55,11 @@ func StatsOf(c net.Conn) (ConnStats, bool) {
 
 // Stats are the counters of a [Transport].
 type Stats struct {
-	RDMAConns int // RDMAConns counts the open connections that are on RDMA now.
-	TCPConns  int // TCPConns counts the open connections that are on TCP now.
+	// RDMAConns counts the open connections that are on RDMA now. One that has lost its
+	// link under RequireRDMA counts neither here nor in TCPConns.
+	RDMAConns int
+
+	TCPConns int // TCPConns counts the open connections that are on TCP now.
 
 	// RDMAOpened counts the connections whose handshake ended on RDMA.
 	RDMAOpened int64
@@ -102,7 +105,7 @@ func (t *Transport) Stats() Stats {
 		case c.isClosed():
 		case c.info().RDMA:
 			stats.RDMAConns++
-		default:
+		case c.mayUseTCP():
 			stats.TCPConns++
 		}
 	}

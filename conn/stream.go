@@ -14,52 +14,58 @@ import (
 
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/path"
 )
 
-// A stream dresses an engine as a net.Conn. It is a connection that began on RDMA,
-// or lies under a [MessageConn].
+// A stream dresses an engine as a net.Conn. Under a [MessageConn] it serves for all
+// but the calls that move bytes. A stream that falls back has no engine: it is a plainConn.
 type stream struct {
 	engine *engine.Engine
 	t      *Transport
 	socket net.Conn
 	role
-	began      *FallbackError // why it began on TCP, if it did
-	maxMessage int            // that both ends take
+	strict     bool           // One end or the other has RequireRDMA.
+	fellBack   *FallbackError // It is set for a message connection that never had RDMA.
+	maxMessage int            // Both ends take a body of this size.
 
 	closing sync.Once
 	closed  atomic.Bool
-	holds   atomic.Int32 // the application's and the engine's
+	holders atomic.Int32 // The Transport forgets it when the application and the engine are both done.
 
-	started chan struct{} // engine is set
-	ctx     context.Context
+	started chan struct{}   // It is closed once engine is set.
+	ctx     context.Context // It ends when the engine has let go of its links.
 	ended   context.CancelFunc
 	inbox   handshake.Inbox
-	backOff backOff
+	backOff path.BackOff
 }
 
 // A role is which end of which kind of connection this is.
 type role struct{ dialler, messages bool }
 
 func newStream(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *stream {
-	s := &stream{t: t, socket: socket, role: r, inbox: handshake.NewInbox(r.dialler), started: make(chan struct{})}
+	s := &stream{
+		t: t, socket: socket, role: r, strict: t.side.Strict || outcome.Peer.Strict,
+		inbox: handshake.NewInbox(r.dialler), started: make(chan struct{}),
+	}
 	s.ctx, s.ended = context.WithCancel(context.Background())
-	s.holds.Store(2)
+	s.holders.Store(2)
 	t.busy.Add(1)
 	if outcome.Link != nil {
 		t.limitSilence(socket, true)
 	} else {
-		s.began = fallback(outcome.Refusal)
-		t.record(fellBack, s.began, socket.RemoteAddr())
+		s.fellBack = fallback(outcome.Refusal)
+		t.record(fellBack, s.fellBack, socket.RemoteAddr())
 	}
 
 	cfg := engine.Config{
-		Socket: socket, Link: outcome.Link, PeerWindow: outcome.Peer.Window,
-		Strict: t.side.Strict || outcome.Peer.Strict, EagerLimit: t.cfg.EagerLimit, Spin: t.cfg.Spin,
-		Sweeper: t.sweeper, Owner: (*streamOwner)(s), Explain: handshake.Explain, Vanished: s.vanished,
+		Socket: socket, Link: outcome.Link, Window: handshake.ByteWindow(r.messages), PeerWindow: outcome.Peer.Window,
+		Features: outcome.Features, Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper,
+		Owner: (*streamOwner)(s), Vanished: s.vanished, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if r.messages {
 		s.maxMessage = int(min(int64(t.cfg.MaxMessage), outcome.Peer.MaxMessage))
-		cfg.Messages = &engine.MessageConfig{Pool: t.pool, MaxMessage: t.cfg.MaxMessage}
+		cfg.Messages = &message.Config{Pool: t.pool, MaxMessage: t.cfg.MaxMessage, EagerLimit: t.cfg.EagerLimit}
 	}
 	s.engine = engine.New(cfg)
 	close(s.started)
@@ -67,7 +73,7 @@ func newStream(t *Transport, socket net.Conn, outcome handshake.Outcome, r role)
 }
 
 func (s *stream) Read(p []byte) (int, error) {
-	n, err := s.engine.Read(p)
+	n, err := s.engine.Bytes.Read(p)
 	if err != nil {
 		err = readError(s, "read", err)
 	}
@@ -75,7 +81,7 @@ func (s *stream) Read(p []byte) (int, error) {
 }
 
 func (s *stream) Write(p []byte) (int, error) {
-	n, err := s.engine.Write(p)
+	n, err := s.engine.Bytes.Write(p)
 	if err != nil {
 		err = opError(s, "write", err)
 	}
@@ -83,12 +89,12 @@ func (s *stream) Write(p []byte) (int, error) {
 }
 
 func (s *stream) writeBuffers(buffers net.Buffers) (int64, error) {
-	n, err := s.engine.WriteBuffers(buffers)
+	n, err := s.engine.Bytes.WriteBuffers(buffers)
 	return int64(n), opError(s, "writev", err)
 }
 
 func (s *stream) ReadFrom(r io.Reader) (int64, error) {
-	n, readErr, writeErr := s.engine.CopyFrom(r)
+	n, readErr, writeErr := s.engine.Bytes.CopyFrom(r)
 	if writeErr != nil {
 		return n, opError(s, "write", writeErr)
 	}
@@ -96,7 +102,7 @@ func (s *stream) ReadFrom(r io.Reader) (int64, error) {
 }
 
 func (s *stream) WriteTo(w io.Writer) (int64, error) {
-	n, readErr, writeErr := s.engine.CopyTo(w)
+	n, readErr, writeErr := s.engine.Bytes.CopyTo(w)
 	if writeErr != nil {
 		return n, writeErr
 	}
@@ -123,11 +129,11 @@ func (s *stream) flush() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	return s.engine.Flush(ctx)
+	return s.engine.Messages.Flush(ctx)
 }
 
 func (s *stream) release() {
-	if s.holds.Add(-1) == 0 {
+	if s.holders.Add(-1) == 0 {
 		s.t.forget(s)
 	}
 }
@@ -143,19 +149,19 @@ func (s *stream) SetDeadline(t time.Time) error {
 }
 
 func (s *stream) SetReadDeadline(t time.Time) error {
-	return opError(s, "set", s.engine.SetReadDeadline(t))
+	return opError(s, "set", s.engine.Bytes.SetReadDeadline(t))
 }
 
 func (s *stream) SetWriteDeadline(t time.Time) error {
-	return opError(s, "set", s.engine.SetWriteDeadline(t))
+	return opError(s, "set", s.engine.Bytes.SetWriteDeadline(t))
 }
 
 func (s *stream) info() Info {
-	if s.began != nil {
-		return Info{Fallback: s.began}
+	if s.fellBack != nil {
+		return Info{Fallback: s.fellBack}
 	}
-	port, onRDMA, cause := s.engine.Path()
-	if !onRDMA {
+	port, onLink, cause := s.engine.Path()
+	if !onLink {
 		return Info{Fallback: fallback(cause)}
 	}
 	return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
@@ -171,6 +177,8 @@ func (s *stream) stats() ConnStats {
 }
 
 func (s *stream) isClosed() bool { return s.closed.Load() }
+
+func (s *stream) mayUseTCP() bool { return !s.strict }
 
 func (s *stream) abort() { s.engine.Abort() }
 

@@ -11,8 +11,10 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/buffer"
-	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/link/rc"
+	"github.com/verbline/verbline/internal/progress"
+	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -23,7 +25,8 @@ type Transport struct {
 	cfg     Config
 	invalid error // If the Config or the environment is invalid, every dial and listen returns this.
 	side    *handshake.Side
-	sweeper *engine.Sweeper
+	sweeper progress.Sweeper
+	spin    progress.SpinPolicy
 	pool    *buffer.Pool
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
@@ -61,10 +64,10 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 	}
 	selector, _ := rdma.ParseSelector(cfg.Device) // withDefaults has checked it.
 	t := &Transport{
-		cfg: cfg, invalid: invalid, sweeper: engine.NewSweeper(), pool: buffer.NewPool(engine.Mapper{Host: host}),
+		cfg: cfg, invalid: invalid, spin: progress.NewSpinPolicy(cfg.Spin), pool: buffer.NewPool(rc.Mapper{Host: host}),
 		side: &handshake.Side{Settings: handshake.Settings{
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
-			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage,
+			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: wire.Supported,
 			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy,
 		}},
 		conns: map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},
@@ -131,7 +134,7 @@ func (t *Transport) admit(c connection) (net.Conn, error) {
 	closed := t.ctx.Err() != nil
 	if !closed {
 		t.conns[c] = struct{}{}
-		if s, framed := c.(*stream); framed && s.began == nil {
+		if s, framed := c.(*stream); framed && s.fellBack == nil {
 			t.rdmaOpened++
 		}
 	}

@@ -42,7 +42,7 @@ func (c *MessageConn) Expose(ctx context.Context, b Buffer, rights Rights) (*Win
 		case rights&MayUpdate != 0 && uintptr(unsafe.Pointer(unsafe.SliceData(part.Bytes)))%8 != 0:
 			return fmt.Errorf("the buffer is %w", ErrMisaligned)
 		}
-		w.handle.id, err = c.s.engine.Expose(ctx, part, wire.Rights(rights))
+		w.handle.id, err = c.s.engine.Messages.Expose(ctx, part, wire.Rights(rights))
 		return err
 	})
 	if err != nil {
@@ -60,7 +60,7 @@ func (w *Window) Handle() Handle { return w.handle }
 // Revoke fails only if ctx ends first, and the memory is closed even then. But an
 // operation that finds the window gone may cost the connection its RDMA link.
 func (w *Window) Revoke(ctx context.Context) error {
-	return opError(w.c.s, "revoke", w.c.s.engine.Revoke(ctx, w.handle.id))
+	return opError(w.c.s, "revoke", w.c.s.engine.Messages.Revoke(ctx, w.handle.id))
 }
 
 // A Handle names a [Window] to the peer that it was exposed to. It holds no key, and

@@ -112,7 +112,7 @@ func TestPageHasEveryExportedError(t *testing.T) {
 		}
 	}
 	require.NotEmpty(t, declared(t, "rdma", "Err"))
-	for _, pkg := range []string{"rdma", "conn", "internal/engine", "internal/handshake"} {
+	for _, pkg := range []string{"rdma", "conn", "internal/link/rc", "internal/path", "internal/rma", "internal/engine", "internal/handshake"} {
 		public := !strings.HasPrefix(pkg, "internal/")
 		for name, text := range declared(t, pkg, "Err") {
 			if need(gist(text)); public {
@@ -130,7 +130,7 @@ func TestPageHasEveryExportedError(t *testing.T) {
 
 func TestPageQuotesOnlyTextsThatTheCodeHas(t *testing.T) {
 	var literals []string
-	for _, pkg := range []string{"rdma", "conn", "internal/engine", "internal/handshake", "internal/verbs", "internal/wire", "internal/size"} {
+	for _, pkg := range []string{"rdma", "conn", "internal/link/rc", "internal/path", "internal/rma", "internal/engine", "internal/handshake", "internal/stream", "internal/message", "internal/verbs", "internal/wire", "internal/size"} {
 		for _, literal := range nodes[*ast.BasicLit](t, pkg) {
 			literals = append(literals, firstString(literal))
 		}

@@ -1,63 +1,31 @@
 package engine
 
 import (
-	"errors"
+	"context"
 	"fmt"
 	"net"
 	"os"
-	"syscall"
 	"time"
-
-	"github.com/verbline/verbline/internal/wire"
 )
 
 // Close waits only so long, as net/http closes connections while it holds a lock.
 const (
-	closeStall = time.Second
+	closeStall = time.Second // It gives up after this long without an acknowledgement.
 	closeTotal = 10 * time.Second
 )
 
-// lastWords is how long the socket has to take the records that end it.
-const lastWords = time.Second
-
-// ending is how far each direction is from its end.
-type ending struct {
-	shut       bool // nothing more will be written
-	closed     bool // nor read
-	leftUnread bool
-	finFlushed bool // the kernel has the FIN of Close
-
-	peerFin        bool
-	peerEnd        uint64
-	peerClosed     bool
-	peerLeftUnread bool
-	forgave        bool // a write after the peer closed
-
-	over       bool  // nothing more will move
-	failure    error // what calls then get, unless a FIN explains it
-	distrusted bool
-	workers    int // goroutines that hold the socket or a link
-}
+// lastRecordsWithin is how long the socket has to carry the records that end it.
+const lastRecordsWithin = time.Second
 
 // CloseWrite ends this side's stream. It does not wait.
 func (e *Engine) CloseWrite() error {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
+	defer e.unlock()
+	if e.stream.End.Closed() {
 		return net.ErrClosed
 	}
-	if !e.shut {
-		e.sendFin()
-	}
+	e.stream.CloseWrite()
 	return nil
-}
-
-func (e *Engine) sendFin() {
-	if e.shut = true; !e.over {
-		e.finDue = true
-		e.kickSocket()
-	}
-	e.wake()
 }
 
 // Close wakes every caller, and returns once the peer's library holds all that
@@ -65,136 +33,94 @@ func (e *Engine) sendFin() {
 // for a while.
 func (e *Engine) Close() error {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
+	defer e.unlock()
+	end := &e.stream.End
+	if end.Closed() {
 		return net.ErrClosed
 	}
-	e.closed, e.leftUnread = true, e.win.Unread() > 0
-	e.in.spilled = queue{}
-	if e.m != nil {
-		e.leftUnread = e.m.incoming.Len() > 0
-		e.tidyMessages()
+	e.stream.Close()
+	if e.Bytes != nil {
+		e.Bytes.clearDeadlines()
 	}
-	e.arm(&e.readBy, time.Time{})
-	e.arm(&e.writeBy, time.Time{})
-	e.sendFin()
-	if e.peerClosed {
-		e.finish(net.ErrClosed)
-	}
-	e.stir()
-
-	began := time.Now()
-	for acked := ^uint64(0); !e.over && !e.closeBy.passed && (e.undelivered() > 0 || !e.finFlushed); e.await() {
-		if acked != e.win.Acked() {
-			acked = e.win.Acked()
-			e.arm(&e.closeBy, time.Now().Add(min(closeStall, closeTotal-time.Since(began))))
-			if e.closeBy.passed {
-				break
-			}
-		}
-	}
-	// The program may exit next, and the peer's Close is waiting for the last records.
-	for e.over && e.peerClosed && e.flushing && !e.closeBy.passed {
-		e.await()
-	}
-	e.arm(&e.closeBy, time.Time{})
-	if e.leave(); e.m != nil {
-		e.dropWindows() // Only now, when a late WRITE can cost no message its link.
+	e.awaitDelivery()
+	if e.Messages != nil {
+		e.Messages.rma.Target.CloseAll() // Until now, a late WRITE could have cost a message its link.
 	}
 
-	switch n := e.undelivered(); {
-	case n == 0 || e.peerClosed:
+	switch n := e.stream.Out.Unacked(); {
+	case n == 0 || end.PeerClosed():
 		return nil
-	case e.over:
-		return fmt.Errorf("%d bytes may not have arrived: %w", n, e.failure)
+	case end.Ended():
+		return fmt.Errorf("%d bytes may not have arrived: %w", n, end.Failure())
 	default:
 		return fmt.Errorf("%d bytes have not arrived yet: %w", n, os.ErrDeadlineExceeded)
+	}
+}
+
+// awaitDelivery waits until the program could exit and lose nothing.
+func (e *Engine) awaitDelivery() {
+	defer e.closeBy.clear()
+	out, end := &e.stream.Out, &e.stream.End
+	began, acked := time.Now(), out.Acked()
+	e.closeBy.set(e, began.Add(closeStall))
+	for !end.Ended() && !e.closeBy.passed && (out.Unacked() > 0 || !end.FinIsWritten()) {
+		e.wait(context.Background(), &e.callers.closer)
+		if out.Acked() != acked && !e.closeBy.passed {
+			acked = out.Acked()
+			e.closeBy.set(e, time.Now().Add(min(closeStall, closeTotal-time.Since(began))))
+		}
+	}
+
+	// If the peer has closed too, its own Close is waiting for our last records.
+	e.dispatch()
+	for end.Ended() && end.PeerClosed() && e.writingSocket && !e.closeBy.passed {
+		e.wait(context.Background(), &e.callers.closer)
 	}
 }
 
 // Abort ends the connection without delivering anything more.
 func (e *Engine) Abort() {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.finish(net.ErrClosed)
+	defer e.unlock()
+	e.stream.Fail(net.ErrClosed)
 }
 
-func (e *Engine) undelivered() uint64 { return e.win.Written() - e.win.Acked() }
-
-func (e *Engine) gotAll() bool { return e.peerFin && e.win.Received() == e.peerEnd }
-
-func (e *Engine) finArrived(r *wire.Record) error {
-	if e.peerClosed || e.peerFin && r.Offset != e.peerEnd {
-		return fmt.Errorf("a second end of its stream, at offset %d", r.Offset)
-	}
-	e.peerFin, e.peerEnd = true, r.Offset
-	e.peerClosed, e.peerLeftUnread = r.Flags.Has(wire.Closed), r.Flags.Has(wire.Unread)
-	// On TCP, bytes that crossed the close would have drawn a reset.
-	e.forgave = e.peerClosed && e.undelivered() > 0
-	return e.reachFin()
-}
-
-// reachFin acts on the peer's FIN, which may have overtaken payload.
-func (e *Engine) reachFin() error {
-	switch {
-	case e.win.Received() > e.peerEnd:
-		return fmt.Errorf("%d bytes in a stream that ends at %d", e.win.Received(), e.peerEnd)
-	case !e.over && e.peerClosed && (e.gotAll() || e.closed):
-		e.finAckDue = !e.closed
-		e.finish(syscall.EPIPE)
-	}
-	return nil
-}
-
-func (e *Engine) finAckArrived() error {
-	if !e.closed || e.undelivered() > 0 {
-		return errors.New("the acknowledgement of an end that it has not reached")
-	}
-	e.finish(net.ErrClosed)
-	return nil
-}
-
-// distrust ends the connection because the peer sent what err describes.
-func (e *Engine) distrust(err error) {
-	e.distrusted = true
-	e.finish(violation(err))
-}
-
-// finish ends the connection, and starts to let go of both links.
-func (e *Engine) finish(failure error) {
-	if e.over {
-		return
-	}
-	e.over, e.failure = true, failure
-	if e.timer != nil {
+// streamEnded starts to let go of both links.
+func (e *Engine) streamEnded() {
+	if e.timer.Timer != nil {
 		e.timer.Stop()
 	}
-	e.returnGrowth()
-	e.stopLink(failure)
-	e.wake()
+	e.contexts.clear()
+	e.act(e.path.End(e.stream.End.Closed() || e.stream.End.PeerClosed()))
+	if e.link == nil {
+		e.stream.Drained()
+	}
 
 	// The writer sends what is due, such as a FinAck, and closes the socket.
-	_ = e.cfg.Socket.SetWriteDeadline(time.Now().Add(lastWords))
-	if !e.flushing {
-		e.flushing = true
-		e.workers++
-		go e.socketWriter()
-	}
+	e.tcp.LimitWrites(time.Now().Add(lastRecordsWithin))
+	e.startSocketWriter()
 }
 
-// workerDone unlocks the engine. The last worker tells the owner.
-func (e *Engine) workerDone() {
+// startWorker starts a goroutine that must end with endWorker.
+func (e *Engine) startWorker(run func()) {
+	e.workers++
+	go run()
+}
+
+// endWorker unlocks the engine. The last worker frees what is left, and tells the owner.
+func (e *Engine) endWorker() {
+	e.dispatch() // That may start others.
 	e.workers--
 	last := e.workers == 0
 	if last {
-		e.out.drop(e.win.Written())
-		if e.m != nil {
-			e.tidyMessages()
+		e.stream.Release()
+		if e.Messages != nil {
+			e.Messages.release()
 		}
 	}
-	e.mu.Unlock()
+	e.unlock()
 	if last {
-		_ = e.cfg.Socket.Close() // It is still open if it was only half closed.
+		e.tcp.Close() // It is still open if it has lingered.
 		e.cfg.Owner.Ended()
 	}
 }

@@ -2,27 +2,43 @@ package engine
 
 import (
 	"net"
-	"sync"
-	"time"
 
-	"github.com/verbline/verbline/eager"
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/link/tcp"
+	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/path"
+	"github.com/verbline/verbline/internal/progress"
+	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
-	"github.com/verbline/verbline/rdma"
 )
 
 // A Config is what the handshake and the Transport settled.
 type Config struct {
-	Socket     net.Conn
-	Link       *Link // nil starts on the socket
-	PeerWindow int
-	Messages   *MessageConfig // nil for a byte stream
-	Strict     bool           // fail rather than carry payload on the socket
-	EagerLimit int
-	Spin       time.Duration // 0 adapts, and negative never polls
-	Sweeper    *Sweeper
-	Owner      Owner
-	Vanished   func() bool              // whether the peer's host has ignored the socket for too long; may be nil
-	Explain    func(error) *wire.Reason // words for the peer on why a link ended; nil gives none
+	Socket net.Conn
+	Link   link.Polled // Without one, the socket carries the payload.
+
+	Window, PeerWindow int // These are the two sides' byte windows.
+	Features           wire.Features
+	Strict             bool // The connection fails rather than carry payload on the socket.
+	EagerLimit         int
+
+	// Messages is nil for a stream of bytes.
+	Messages *message.Config
+
+	Spin    progress.SpinPolicy
+	Sweeper *progress.Sweeper
+	Owner   Owner
+
+	// Vanished, which may be nil, reports whether the peer's host has ignored the
+	// socket for too long.
+	Vanished func() bool
+
+	// Explain puts the cause of a link's end in words for the peer.
+	Explain func(error) *wire.Reason
+
+	// PeerCause is the reverse. It is given nil if the peer did not say why.
+	PeerCause func(*wire.Reason) error
 }
 
 // An Owner hears what becomes of an engine. No lock is held during its calls.
@@ -39,109 +55,96 @@ type Owner interface {
 	Ended()
 }
 
-// Traffic counts payload that was sent one way.
-type Traffic struct{ Transfers, Bytes int64 }
-
-func (t *Traffic) add(bytes int) {
-	t.Transfers++
-	t.Bytes += int64(bytes)
-}
-
-// Stats are an engine's counters.
-type Stats struct {
-	Eager, Rendezvous, Direct, OneSided, TCP Traffic
-
-	Received, Copied, CreditStalls, Failovers int64
-}
-
 // An Engine is one end of a connection. It is safe for concurrent use.
 type Engine struct {
-	writing sync.Mutex // keeps a Write that waits from being overtaken; taken before mu
+	// Exactly one of these is set.
+	Bytes    *Bytes
+	Messages *Messages
 
-	mu                sync.Mutex
-	changed, readOver sync.Cond
-	cfg               Config
+	mu  mutex
+	cfg Config
+	due due.Set
 
-	win   eager.Window
-	in    inbox
-	out   outbox
-	stats Stats
-	m     *messages // nil for a byte stream
+	stream *stream.Stream
+	path   path.Path
+	poller progress.Poller
 
-	link *Link // nil once it has been drained
-	port rdma.Port
+	tcp     *tcp.Link
+	link    link.Polled     // It is set from Attach until it has been drained.
+	active  link.Polled     // This is link, until it is stopped.
+	source  progress.Source // This is link too, converted once.
+	carrier link.Link       // This carries the payload. It is nil during a failover.
+	shared  link.Conn       // This is the connection as its links see it.
+	port    link.Port       // The newest polled link was on this port.
 
-	readBy, writeBy, closeBy deadline
+	callers  callers
+	contexts contextWatches
+	timer    timer
+	closeBy  deadline
 
-	progress
-	socket
-	failover
-	ending
-	upkeep
+	workers       int // This counts the goroutines that hold the socket or a link.
+	writingSocket bool
+	stats         Stats
+
+	// These are bound once, so that starting their goroutines does not allocate.
+	backgroundPoller, socketWriter func()
 }
 
 // New starts an engine, which takes over cfg's socket and link.
 func New(cfg Config) *Engine {
-	e := &Engine{cfg: cfg, win: eager.NewWindow(Window(cfg.Messages != nil), cfg.PeerWindow)}
-	e.changed.L, e.readOver.L = &e.mu, &e.mu
-	e.cfg.Link = nil
-	if cfg.Messages != nil {
-		e.m = newMessages(*cfg.Messages)
+	e := &Engine{cfg: cfg, path: path.New(cfg.Strict)}
+	e.cfg.Link = nil // It must not outlive its use.
+	e.stream = stream.New(cfg.Window, cfg.PeerWindow, &e.due)
+	e.callers.init(&e.poller)
+	e.closeBy.waiter = &e.callers.closer
+	e.backgroundPoller, e.socketWriter = e.pollInBackground, e.writeSocket
+	e.shared = link.Conn{
+		Stream: e.stream, Due: &e.due, Counters: &e.stats.Counters, Locked: e.locked,
+		Features: cfg.Features, EagerLimit: cfg.EagerLimit, Strict: cfg.Strict,
 	}
-	// Bound once, so that starting these goroutines does not allocate.
-	e.attendant, e.socketWriter = e.attend, e.writeSocket
+	if cfg.Messages == nil {
+		e.Bytes = newBytes(e)
+	} else {
+		e.Messages = newMessages(e, *cfg.Messages)
+		e.shared.TransferDone = e.Messages.rma.Initiator.TransferDone
+	}
+	e.tcp = tcp.New(cfg.Socket, &e.shared, cfg.Vanished)
 
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.workers++
-	go e.readSocket()
-	if e.onSocket = true; cfg.Link != nil {
+	defer e.unlock()
+	e.startWorker(e.readSocket)
+	if cfg.Link != nil {
 		e.attach(cfg.Link)
 	}
+	e.followPath()
 	return e
 }
 
-// Path returns the port that the stream is or was last on, and whether it still
-// is. If it has failed over, cause says why.
-func (e *Engine) Path() (port rdma.Port, onRDMA bool, cause error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if !e.onSocket {
-		return e.port, true, nil
-	}
-	return e.port, false, e.linkError
+// Stats are an engine's counters.
+type Stats struct {
+	link.Counters
+	Received, Failovers int64
 }
 
 // Stats returns the counters.
 func (e *Engine) Stats() Stats {
 	e.mu.Lock()
-	defer e.mu.Unlock()
+	defer e.unlock()
 	stats := e.stats
-	stats.Received = int64(e.win.Received())
+	stats.Received = int64(e.stream.Received())
+	if e.Messages != nil {
+		stats.Copied += e.Messages.conn.Copied
+	}
 	return stats
 }
 
-// pump sends whatever may be sent now.
-func (e *Engine) pump() {
-	if e.m != nil {
-		e.keyWindows()
-		e.issue()
+// Path returns the port of the newest polled link, and whether that link carries the
+// connection, or did when it ended. If not, cause says why the link was given up.
+func (e *Engine) Path() (port link.Port, onLink bool, cause error) {
+	e.mu.Lock()
+	defer e.unlock()
+	if e.path.OnLink() {
+		return e.port, true, nil
 	}
-	if l := e.link; l != nil && e.linkError == nil {
-		if l.restock {
-			l.replenish()
-		}
-		if l.chores || e.win.Unsent() > 0 || len(l.sends.batch) > 0 || l.credits.Owes() || e.win.ReportDue() {
-			e.transmit(l)
-		}
-	} else if e.payloadDue() || e.onSocket && e.win.ReportDue() {
-		e.kickSocket()
-	}
-}
-
-func (e *Engine) liveLink() *Link {
-	if e.linkError != nil {
-		return nil
-	}
-	return e.link
+	return e.port, false, e.path.Cause().Err
 }

@@ -15,7 +15,8 @@ import (
 
 	"github.com/verbline/verbline/eager"
 	"github.com/verbline/verbline/internal/buffer"
-	"github.com/verbline/verbline/internal/engine"
+	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/rma"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
@@ -226,15 +227,15 @@ func (p *itemPlayer) call(ctx context.Context, action byte, s step, window uint6
 	defer part.Release()
 	switch action {
 	case appReceive:
-		size, got, err := p.engine.Receive(ctx, func(_ []byte, size int) (engine.Destination, error) {
+		size, got, err := p.engine.Messages.Receive(ctx, func(_ []byte, size int) (message.Destination, error) {
 			assert.LessOrEqual(p, size, 1<<20)
 			switch s[1] % 3 {
 			case 0:
-				return engine.Destination{Own: true}, nil
+				return message.Destination{Own: true}, nil
 			case 1:
-				return engine.Destination{Part: must(p.pool.Get(size + 1))}, nil
+				return message.Destination{Part: must(p.pool.Get(size + 1))}, nil
 			}
-			return engine.Destination{Bytes: make([]byte, size)}, nil
+			return message.Destination{Bytes: make([]byte, size)}, nil
 		})
 		if got.Valid() {
 			assert.Len(p, got.Bytes, size)
@@ -243,30 +244,30 @@ func (p *itemPlayer) call(ctx context.Context, action byte, s step, window uint6
 		return err
 	case appSend:
 		if s[1]%2 == 0 {
-			return p.engine.Send(ctx, &engine.Message{Size: s.size()}, [][]byte{part.Bytes}, false)
+			return p.engine.Messages.Send(ctx, &message.Outgoing{Size: s.size()}, [][]byte{part.Bytes}, false)
 		}
-		return p.engine.Send(ctx, &engine.Message{Part: part, Size: s.size()}, nil, false)
+		return p.engine.Messages.Send(ctx, &message.Outgoing{Part: part, Size: s.size()}, nil, false)
 	case appExpose:
 		at, rights := 1, wire.MayRead
 		if s[1]%2 == 1 {
 			at, rights = 3, wire.MayRead|wire.MayWrite|wire.MayUpdate
 		}
-		_, err := p.engine.Expose(ctx, p.memory.Cut(at*windowSize, (at+1)*windowSize), rights)
+		_, err := p.engine.Messages.Expose(ctx, p.memory.Cut(at*windowSize, (at+1)*windowSize), rights)
 		return err
 	case appRevoke:
-		return p.engine.Revoke(ctx, window)
+		return p.engine.Messages.Revoke(ctx, window)
 	case appOperate:
-		o := &engine.Operation{Verb: wire.Put, Window: uint64(s[4]%3 + 1), Size: s.size(), Operand: part.Bytes}
+		o := &rma.Request{Verb: wire.Put, Window: uint64(s[4]%3 + 1), Size: s.size(), Operand: part.Bytes}
 		if s[1]&1 != 0 {
 			o.Verb, o.Operand, o.Result = wire.Get, nil, part.Bytes
 		}
 		if s[1]&2 != 0 {
 			o.Part = part
 		}
-		if err := p.engine.Do(ctx, o); err != nil {
+		if _, err := p.engine.Messages.Do(ctx, o); err != nil {
 			return err
 		}
-		return p.engine.Flush(ctx)
+		return p.engine.Messages.Flush(ctx)
 	}
 	return p.engine.Close()
 }

@@ -108,8 +108,8 @@ func (p *player) do(s step) {
 	case appRead:
 		p.readSome(s.size())
 	case appWrite:
-		_ = p.engine.SetWriteDeadline(time.Now().Add(time.Millisecond))
-		n, _ := p.engine.Write(streamAt(p.written, s.size()))
+		_ = p.engine.Bytes.SetWriteDeadline(time.Now().Add(time.Millisecond))
+		n, _ := p.engine.Bytes.Write(streamAt(p.written, s.size()))
 		p.written += uint64(n)
 	case appCloseWrite:
 		_ = p.engine.CloseWrite()
@@ -131,9 +131,9 @@ func (p *player) do(s step) {
 }
 
 func (p *player) readSome(size int) int {
-	_ = p.engine.SetReadDeadline(time.Now().Add(time.Millisecond))
+	_ = p.engine.Bytes.SetReadDeadline(time.Now().Add(time.Millisecond))
 	buffer := make([]byte, size)
-	n, err := p.engine.Read(buffer)
+	n, err := p.engine.Bytes.Read(buffer)
 	require.True(p, p.garbled || bytes.Equal(streamAt(p.read, n), buffer[:n]), "wrong data at offset %d", p.read)
 	require.False(p, errors.Is(err, io.EOF) && !p.finSent, "a clean end without a FIN")
 	p.read, p.lastErr = p.read+uint64(n), err

@@ -59,7 +59,7 @@ func TestItemThatBreaksARuleEndsTheConnection(t *testing.T) {
 			p.flush()
 			p.settle(time.Second)
 
-			_, err := p.engine.Expose(t.Context(), p.memory, wire.MayRead)
+			_, err := p.engine.Messages.Expose(t.Context(), p.memory, wire.MayRead)
 			assert.ErrorIs(t, err, syscall.EPROTO, said)
 			assert.ErrorContains(t, err, said)
 			assert.Equal(t, len(p.memory.Bytes), bytes.Count(p.memory.Bytes, []byte{0}), said)

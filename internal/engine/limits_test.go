@@ -61,8 +61,8 @@ func TestEndlessWindowWithoutAcknowledgementsCostsTwoMiB(t *testing.T) {
 	onSocket(t, func(p *player) {
 		_, err := p.socket.Write((&wire.Record{Type: wire.Update, Limit: math.MaxUint64}).Append(nil))
 		require.NoError(p, err)
-		require.NoError(p, p.engine.SetWriteDeadline(time.Now().Add(time.Minute)))
-		n, err := p.engine.Write(make([]byte, 3<<20))
+		require.NoError(p, p.engine.Bytes.SetWriteDeadline(time.Now().Add(time.Minute)))
+		n, err := p.engine.Bytes.Write(make([]byte, 3<<20))
 		require.ErrorIs(p, err, os.ErrDeadlineExceeded)
 		require.Equal(p, 2<<20, n)
 	})

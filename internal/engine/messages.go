@@ -1,158 +1,186 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
+	"net"
+	"time"
 
 	"github.com/verbline/verbline/internal/buffer"
-	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/rma"
 )
 
-const (
-	// messageWindow bounds the messages that have arrived and not been received.
-	// Each costs its bytes and messageCost, so that empty ones are bounded too.
-	messageWindow = 512 << 10
-	messageCost   = 64
-)
+// offerFor is how long a message that would fit in the quota waits to be given a place.
+const offerFor = 100 * time.Millisecond
 
-// A MessageConfig makes an engine carry messages and one-sided operations.
-//
-// They are items in the same stream, so they need nothing more to cross a
-// failover. Items are taken in as they arrive, and only messages wait for the
-// application, under a window of their own.
-type MessageConfig struct {
-	Pool       *buffer.Pool
-	MaxMessage int
+// Messages is the application's side of a connection that carries messages and
+// one-sided operations. Its errors are bare causes.
+type Messages struct {
+	e       *Engine
+	conn    *message.Conn
+	rma     *rma.Conn
+	offerBy deadline
 }
 
-type messages struct {
-	MessageConfig
-	watches [4]watch
-
-	parser
-	sender
-	receiver
-	exposer
-	initiator
-}
-
-func newMessages(cfg MessageConfig) *messages {
-	m := &messages{MessageConfig: cfg}
-	// Windows are numbered from a random base, which tells connections' handles apart.
-	m.lastID = rand.Uint64N(1<<63) + 1
+func newMessages(e *Engine, cfg message.Config) *Messages {
+	m := &Messages{e: e, conn: message.New(e.stream, &e.due, cfg)}
+	m.rma = rma.New(&m.conn.Writer, &e.due, rand.Uint64N(1<<63)+1)
+	m.conn.Parser.Operations = m.rma
+	m.offerBy.waiter = &e.callers.writer
 	return m
 }
 
-// A watch wakes the engine when a context ends. It is kept after use, as callers
-// tend to pass one context again and again, and making a watch allocates.
-type watch struct {
-	done  <-chan struct{}
-	stop  func() bool
-	users int
+// advance lets both layers start what was waiting for the link or the peer.
+func (m *Messages) advance() {
+	m.rma.Advance()
+	m.conn.Receiver.Advance()
 }
 
-// awaitWith is await for a caller with a context, which has not ended yet.
-func (e *Engine) awaitWith(ctx context.Context) {
-	done := ctx.Done()
-	if done == nil {
-		e.await()
-		return
-	}
-	var w *watch
-	for i := range e.m.watches {
-		other := &e.m.watches[i]
-		if other.done == done {
-			w = other
-			break
-		}
-		if other.users == 0 && (w == nil || other.done == nil) {
-			w = other
-		}
-	}
-	if w == nil {
-		w = new(watch)
-		defer w.clear()
-	}
-	if w.done != done {
-		w.clear()
-		w.done, w.stop = done, context.AfterFunc(ctx, e.rouse)
-	}
-	w.users++
-	e.await()
-	w.users--
+func (m *Messages) linkAttached(memory link.RemoteMemory, epoch uint16) {
+	m.conn.SetDevice(memory, epoch)
+	m.rma.LinkAttached(memory, epoch)
 }
 
-func (w *watch) clear() {
-	if w.stop != nil {
-		w.stop()
-	}
-	w.done, w.stop = nil, nil
+func (m *Messages) linkStopped() {
+	m.conn.SetDevice(nil, 0)
+	m.rma.LinkStopped()
 }
 
-// rouse is wake without the lock.
-func (e *Engine) rouse() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.wake()
+// release gives the application's buffers back, once no device can reach them.
+func (m *Messages) release() {
+	m.rma.Target.CloseAll()
+	m.rma.Initiator.FailAll(m.e.stream.End.Failure())
+	m.conn.Receiver.Detach()
 }
 
-// mayEmit returns why a call that sends must give up, or nil.
-func (e *Engine) mayEmit(ctx context.Context) error {
-	if err := e.mayWrite(); err != nil {
-		return err
+// sendError returns why a call that sends must give up, or nil.
+func (m *Messages) sendError(ctx context.Context) error {
+	if !m.e.stream.End.Writable() {
+		return m.e.stream.End.WriteError()
 	}
 	return ctx.Err()
 }
 
-// emitWhen sends what is queued and waits, until ready holds or the call must give up.
-func (e *Engine) emitWhen(ctx context.Context, ready func() bool) error {
-	for pumped := false; ; pumped = !pumped {
-		if err := e.mayEmit(ctx); err != nil || ready() {
+// Send sends all of out, or nothing that the peer will see. If more is true another
+// Send must follow, and out may wait for it. One goroutine at a time may call Send.
+func (m *Messages) Send(ctx context.Context, out *message.Outgoing, body [][]byte, more bool) error {
+	m.e.mu.Lock()
+	err := m.send(ctx, out, body)
+	if err == nil && more {
+		m.e.mu.Unlock() // What is due stays so, and the batch shares frames.
+		return nil
+	}
+	m.e.transmitAndPoll()
+	m.e.unlock()
+	return err
+}
+
+func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byte) error {
+	e, sender := m.e, &m.conn.Sender
+	defer m.offerBy.clear()
+	for {
+		if err := m.sendError(ctx); err != nil {
+			sender.Abandon()
 			return err
 		}
-		// Pumping may be all that it takes.
-		if pumped {
-			e.awaitWith(ctx)
-		} else {
-			e.pump()
+		if m.offerBy.passed {
+			sender.WithdrawOffer()
+		}
+		switch sender.Step(out, body) {
+		case message.Sent:
+			return nil
+		case message.More:
+			e.yield()
+		case message.OfferedBriefly:
+			m.offerBy.set(e, time.Now().Add(offerFor))
+			fallthrough
+		case message.Blocked:
+			e.wait(ctx, &e.callers.writer)
 		}
 	}
 }
 
-// emit appends an item's head and arguments to the stream. Its payload must follow
-// before the lock is released.
-func (e *Engine) emit(it wire.Item, large bool) {
-	var head [wire.ItemSize + 8*wire.MaxArgs]byte
-	e.store(it.Append(head[:0]), large)
+// A Chooser says where a message's body goes, and hands over a reference to any Part.
+type Chooser func(header []byte, size int) (message.Destination, error)
+
+// Receive waits for the next message. It calls choose without the lock, and again if
+// the sender withdraws the message.
+//
+// On success the caller gets the reference back, cut to the size. After an error
+// the message is still the next. One goroutine at a time may call Receive.
+func (m *Messages) Receive(ctx context.Context, choose Chooser) (size int, _ buffer.Part, _ error) {
+	for {
+		header, size, err := m.awaitHeader(ctx)
+		if err != nil {
+			return 0, buffer.Part{}, err
+		}
+		dst, err := choose(header, size)
+		if err != nil {
+			return 0, buffer.Part{}, err
+		}
+		received, err := m.awaitBody(ctx, &dst)
+		switch {
+		case received && dst.Part.Valid():
+			return size, dst.Part.Cut(0, size), nil
+		case received:
+			return size, buffer.Part{}, nil
+		}
+		dst.Part.Release()
+		if err != nil {
+			return 0, buffer.Part{}, err
+		}
+	}
 }
 
-func (e *Engine) store(p []byte, large bool) {
-	for len(p) > 0 {
-		p = p[e.copyIn(p, large && e.openPinned()):]
+// awaitHeader takes the lock, and returns the start of the oldest message.
+func (m *Messages) awaitHeader(ctx context.Context) (header []byte, size int, err error) {
+	e := m.e
+	e.mu.Lock()
+	defer e.unlock()
+	for {
+		if e.stream.End.Closed() {
+			return nil, 0, net.ErrClosed
+		}
+		if err := ctx.Err(); err != nil {
+			return nil, 0, err
+		}
+		if header, size, ok := m.conn.Receiver.Header(); ok {
+			return header, size, nil
+		}
+		if err := e.stream.EndOfInput(); err != nil {
+			return nil, 0, err
+		}
+		e.wait(ctx, &e.callers.reader)
 	}
 }
 
-// tell appends an item of the library's own, unless the stream has ended.
-func (e *Engine) tell(it wire.Item, payload []byte) {
-	if !e.shut && !e.over {
-		it.Payload = len(payload)
-		e.emit(it, false)
-		e.store(payload, false)
+// awaitBody takes the lock. It reports false if the message was withdrawn, or on an error.
+func (m *Messages) awaitBody(ctx context.Context, dst *message.Destination) (received bool, err error) {
+	e, receiver := m.e, &m.conn.Receiver
+	e.mu.Lock()
+	defer e.unlock()
+	if e.stream.End.Closed() {
+		return false, net.ErrClosed
 	}
-}
-
-// tidyMessages gives the application's buffers back, once no device can reach them.
-func (e *Engine) tidyMessages() {
-	if e.workers > 0 {
-		return
+	if err := receiver.Prepare(dst); err != nil {
+		return false, err
 	}
-	for i := range e.m.watches {
-		e.m.watches[i].clear()
+	for err == nil {
+		if status := receiver.Step(dst); status != message.Incomplete {
+			return status == message.Received, nil
+		}
+		// At the end of the stream, a message that is incomplete was never sent.
+		err = cmp.Or(e.stream.EndOfInput(), ctx.Err())
+		if err == nil {
+			e.wait(ctx, &e.callers.reader)
+		}
+		if e.stream.End.Closed() {
+			err = net.ErrClosed
+		}
 	}
-	e.dropWindows()
-	e.dropOperations()
-	if e.closed {
-		e.m.dropFront()
-		e.in.dst = nil
-	}
+	receiver.GiveUp(dst)
+	return false, err
 }

@@ -15,6 +15,10 @@ import (
 	"github.com/verbline/verbline/eager"
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/engine"
+	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/link/rc"
+	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/internal/wire"
@@ -25,6 +29,8 @@ import (
 const (
 	slots    = 4
 	slotSize = 512
+
+	peerWindow = 256 << 10
 )
 
 // streamAt returns n bytes of what both ends send.
@@ -81,12 +87,12 @@ func newPeer(t *testing.T, profile simdev.Profile, strict, messages bool) *peer 
 	var socket *testbed.Socket
 	p.socket, socket = testbed.Sockets(0)
 	cfg := engine.Config{
-		Socket: socket, Link: p.newLink(), PeerWindow: engine.InitialWindow, Strict: strict,
-		EagerLimit: 4 << 10, Spin: -1, Sweeper: engine.NewSweeper(), Owner: &p.owner,
+		Socket: socket, Link: p.newLink(), Window: handshake.ByteWindow(messages), PeerWindow: peerWindow, Strict: strict,
+		EagerLimit: 4 << 10, Sweeper: new(progress.Sweeper), Owner: &p.owner, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if messages {
-		p.pool = buffer.NewPool(engine.Mapper{Host: p.host})
-		cfg.Messages = &engine.MessageConfig{Pool: p.pool, MaxMessage: 1 << 20}
+		p.pool = buffer.NewPool(rc.Mapper{Host: p.host})
+		cfg.Messages = &message.Config{Pool: p.pool, MaxMessage: 1 << 20, EagerLimit: cfg.EagerLimit}
 	}
 	p.engine = engine.New(cfg)
 	t.Cleanup(p.finish)
@@ -131,12 +137,12 @@ func must[T any](value T, err error) T {
 }
 
 // newLink returns the engine's end of a proven link.
-func (p *peer) newLink() *engine.Link {
+func (p *peer) newLink() *rc.Link {
 	p.dropLink()
 	theirs, ours := must(p.host.Sites(rdma.Selector{}, true))[0], must(p.own.Sites(rdma.Selector{}, true))[0]
 	qp, identity, err := p.host.QueuePairAt(theirs, ours.Site, rdma.Options{})
 	require.NoError(p, err)
-	link := must(engine.NewLink(qp))
+	link := must(rc.New(qp))
 	own, ownIdentity, err := p.own.QueuePairAt(ours, theirs.Site, rdma.Options{})
 	require.NoError(p, err)
 	require.NoError(p, own.ExpectProof())
@@ -247,7 +253,7 @@ func (p *peer) frame(op wire.Op, n int) []byte {
 	frame := make([]byte, wire.HeaderSize)
 	(&wire.Header{
 		Op: op, Flags: wire.Grants.If(stamp.Grants), Credits: stamp.Credits, SlotSize: stamp.Size,
-		Offset: uint32(p.sent), Ack: uint32(p.received), Limit: uint32(p.received + engine.InitialWindow),
+		Offset: uint32(p.sent), Ack: uint32(p.received), Limit: uint32(p.received + peerWindow),
 	}).Put(frame)
 
 	switch op {
@@ -280,7 +286,7 @@ func (p *peer) take(n int) []byte {
 
 // record returns a truthful record.
 func (p *peer) record(kind wire.Type, n int) []byte {
-	r := wire.Record{Type: kind, Epoch: p.epoch, Offset: p.sent, Ack: p.received, Limit: p.received + engine.InitialWindow}
+	r := wire.Record{Type: kind, Epoch: p.epoch, Offset: p.sent, Ack: p.received, Limit: p.received + peerWindow}
 	var body []byte
 	switch kind {
 	case wire.Data:

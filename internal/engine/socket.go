@@ -1,149 +1,92 @@
 package engine
 
 import (
-	"slices"
-	"sync"
+	"errors"
 	"time"
 
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/link/tcp"
 	"github.com/verbline/verbline/internal/wire"
 )
 
-// socket is the sending side of the TCP link. What is due is kept as flags, and
-// turned into records only when the socket can take them, so a peer that does
-// not read costs no memory.
-type socket struct {
-	socketWriter func()
-	flushing     bool // the writer is running
-	socketDead   bool // a write has failed, or the socket is closed
-
-	switchDue, finDue, finAckDue, probeDue bool
-
-	probed      bool // and the answer waits for a poll
-	answerDue   bool
-	probedEpoch uint16
-
-	lines [][]byte
-}
-
-// recordsPerWrite amortises the system call.
-const recordsPerWrite = 4
-
-type socketBuffer [(recordsPerWrite + 1) * (wire.RecordSize + wire.MaxBody)]byte
-
-var socketBuffers = sync.Pool{New: func() any { return new(socketBuffer) }}
-
-func (e *Engine) payloadDue() bool {
-	return e.onSocket && e.win.Unsent() > 0 && !e.held && !e.peerClosed && !e.over
-}
-
-func (e *Engine) kickSocket() {
-	if !e.flushing && !e.socketDead {
-		e.flushing = true
-		e.workers++
-		go e.socketWriter()
-	}
-}
-
-// writeSocket runs without the lock, for as long as there is something to send.
-func (e *Engine) writeSocket() {
-	buffer := socketBuffers.Get().(*socketBuffer)
-	defer socketBuffers.Put(buffer)
-
-	e.mu.Lock()
-	for !e.socketDead {
-		closing := e.finDue && e.closed
-		records := e.appendRecords(buffer[:0])
-		if len(records) == 0 {
-			break
+// readSocket is a goroutine, which takes in records until the socket ends.
+func (e *Engine) readSocket() {
+	reader := e.tcp.NewReader()
+	for {
+		record, body, err := reader.Next()
+		var violation error
+		if errors.As(err, new(tcp.MalformedError)) {
+			violation = err
+		} else if err == nil && record.Type == wire.Handshake {
+			violation = e.cfg.Owner.Line(body)
 		}
-		e.mu.Unlock()
-		_, err := e.cfg.Socket.Write(records)
+
 		e.mu.Lock()
-		// The reader ends the connection, once it has seen all that the peer said.
-		e.socketDead = err != nil
-		if closing {
-			e.finFlushed = true
-			e.wake()
+		if err == nil && violation == nil && !e.stream.End.Ended() {
+			violation = e.recordArrived(&record, body)
 		}
+		switch {
+		case violation != nil:
+			e.stream.ProtocolError(violation)
+		case err != nil:
+			e.stream.Fail(err)
+		default:
+			e.unlock()
+			continue
+		}
+		e.endWorker()
+		return
 	}
-	e.flushing = false
-	if e.over {
-		e.wake()
-		e.closeSocket()
-	}
-	e.workerDone()
 }
 
-func (e *Engine) closeSocket() {
-	e.socketDead = true
-	// Closing while the peer's records still come would draw a reset, which drops
-	// the FinAck if that is not out yet. So the reader goes on until the peer closes.
-	half, canLinger := e.cfg.Socket.(interface{ CloseWrite() error })
-	linger := canLinger && e.peerClosed && !e.closed && !e.distrusted
-	e.mu.Unlock()
-	if !linger || half.CloseWrite() != nil || e.cfg.Socket.SetReadDeadline(time.Now().Add(lastWords)) != nil {
-		_ = e.cfg.Socket.Close() // Nothing is left to report it to.
+// recordArrived gives a record to the layers that it concerns. An error means that
+// the peer broke the rules.
+func (e *Engine) recordArrived(r *wire.Record, body []byte) error {
+	if err := e.tcp.Process(r, body); err != nil || e.stream.End.Ended() {
+		return err
 	}
+	switch r.Type {
+	case wire.Switch:
+		return e.switchArrived(r, body)
+	case wire.Probe:
+		e.act(e.path.ProbeArrived(r.Epoch))
+	case wire.Arrivals:
+		e.act(e.path.ArrivalsArrived(r.Epoch, r.Offset))
+	}
+	return nil
+}
+
+func (e *Engine) startSocketWriter() {
+	if !e.writingSocket {
+		e.writingSocket = true
+		e.startWorker(e.socketWriter)
+	}
+}
+
+// writeSocket is a goroutine, which lasts while there are records to write. If the
+// stream has ended by then, it closes the socket.
+func (e *Engine) writeSocket() {
+	batch := tcp.NewBatch()
+	defer batch.Release()
+
 	e.mu.Lock()
-}
-
-// appendRecords appends all that is due, except that payload is rationed.
-func (e *Engine) appendRecords(b []byte) []byte {
-	if take(&e.switchDue) {
-		b = e.appendRecord(b, wire.Record{Type: wire.Switch, Epoch: e.epoch, Offset: e.win.Received()}, e.account())
+	for e.tcp.Fill(batch) {
+		e.unlock()
+		err := e.tcp.Write(batch)
+		e.mu.Lock()
+		e.tcp.Written(batch, err)
 	}
-	if take(&e.probeDue) {
-		b = e.appendRecord(b, wire.Record{Type: wire.Probe, Epoch: e.epoch}, nil)
-	}
-	if take(&e.answerDue) {
-		b = e.appendRecord(b, wire.Record{Type: wire.Arrivals, Epoch: e.probedEpoch, Offset: e.arrivals()}, nil)
-	}
-	for _, line := range e.lines {
-		b = e.appendRecord(b, wire.Record{Type: wire.Handshake}, line)
-	}
-	e.lines = nil
-	for range recordsPerWrite {
-		if e.payloadDue() {
-			b = e.appendPayload(b)
+	e.writingSocket = false
+	if e.stream.End.Ended() {
+		linger := e.tcp.StopWriting()
+		e.due.Mark(due.WakeAll) // Close may be waiting for the last records.
+		e.unlock()
+		if linger {
+			e.tcp.Linger(time.Now().Add(lastRecordsWithin))
+		} else {
+			e.tcp.Close()
 		}
+		e.mu.Lock()
 	}
-	if take(&e.finDue) {
-		flags := wire.Closed.If(e.closed) | wire.Unread.If(e.leftUnread)
-		b = e.appendRecord(b, wire.Record{Type: wire.Fin, Flags: flags, Offset: e.win.Written()}, nil)
-	}
-	if take(&e.finAckDue) {
-		b = e.appendRecord(b, wire.Record{Type: wire.FinAck}, nil)
-	}
-	if e.onSocket && !e.over && e.win.ReportDue() {
-		b = e.appendRecord(b, wire.Record{Type: wire.Update}, nil)
-	}
-	return b
-}
-
-func take(flag *bool) bool {
-	was := *flag
-	*flag = false
-	return was
-}
-
-func (e *Engine) appendRecord(b []byte, r wire.Record, body []byte) []byte {
-	r.Length = uint32(len(body))
-	return append(e.appendHeader(b, r), body...)
-}
-
-func (e *Engine) appendHeader(b []byte, r wire.Record) []byte {
-	report := e.win.Report()
-	r.Flags, r.Ack, r.Limit = r.Flags|reportFlags(report), report.Ack, report.Limit
-	return r.Append(b)
-}
-
-func (e *Engine) appendPayload(b []byte) []byte {
-	offset, n := e.win.Sent(), min(e.win.Unsent(), wire.MaxBody)
-	e.win.Send(n)
-	e.stats.TCP.add(n)
-	e.stir()
-	b = e.appendHeader(b, wire.Record{Type: wire.Data, Length: uint32(n), Offset: offset})
-	b = slices.Grow(b, n)[:len(b)+n]
-	e.out.copyTo(b[len(b)-n:], offset)
-	return b
+	e.endWorker()
 }

@@ -88,11 +88,16 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if hello == nil {
 		return Outcome{}, errOutOfTurn
 	}
+	outcome, err := s.answer(ctx, lines, hello, call)
+	return s.applyTerms(outcome, call.Messages), err
+}
+
+func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call Call) (Outcome, error) {
 	offer := &wire.Offer{Terms: s.terms(call.Messages)}
 	if call.Messages {
 		offer.Kind = wire.KindMessages
 	}
-	refused := Outcome{Refusal: s.checkHello(hello, call.Remote), Peer: hello.Terms}
+	refused := Outcome{Refusal: s.checkHello(hello, call), Peer: hello.Terms}
 	if hello.Kind != kind(call.Messages) {
 		refused = mismatch(hello.Kind, kind(call.Messages))
 	}
@@ -132,16 +137,16 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	return a.conclude(err, hello.Terms)
 }
 
-func (s *Side) checkHello(hello *wire.Hello, remote netip.AddrPort) *Refusal {
-	switch refusal := checkTerms(hello.Terms); {
+func (s *Side) checkHello(hello *wire.Hello, call Call) *Refusal {
+	switch refusal := checkTerms(hello.Terms, call.Messages); {
 	case refusal != nil:
 		return refusal
 	case s.Disabled:
 		return errDisabled
-	case hello.From != remote && (!hello.BypassProxy || !s.BypassProxy):
+	case hello.From != call.Remote && (!hello.BypassProxy || !s.BypassProxy):
 		return &Refusal{Code: Proxy, Err: fmt.Errorf(
 			"the dialler is %v but arrived as %v, so a proxy or NAT lies between; RDMA would bypass it, which BypassProxy on both ends allows",
-			hello.From, remote)}
+			hello.From, call.Remote)}
 	}
 	return nil
 }

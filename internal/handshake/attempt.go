@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/verbline/verbline/internal/engine"
+	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -18,7 +18,7 @@ type attempt struct {
 	ctx    context.Context // It bounds the steps on RDMA.
 	lines  Lines
 	step   chan *wire.Line // It carries the one line that may come before the verdict.
-	link   *engine.Link
+	link   *rc.Link
 	cancel func()
 
 	// heard is closed once verdict and err are set.
@@ -61,13 +61,13 @@ func (a *attempt) awaitVerdict() (*Refusal, error) {
 // adopt makes qp the attempt's link, in place of any earlier one.
 func (a *attempt) adopt(qp *rdma.QueuePair) (err error) {
 	a.closeLink()
-	a.link, err = engine.NewLink(qp)
+	a.link, err = rc.New(qp)
 	return err
 }
 
 func (a *attempt) closeLink() {
 	if a.link != nil {
-		a.link.Close()
+		a.link.Discard()
 		a.link = nil
 	}
 }
@@ -107,9 +107,9 @@ func (a *attempt) conclude(failure error, peer wire.Terms) (Outcome, error) {
 		a.closeLink()
 		return Outcome{}, err
 	}
-	refusal := moreTelling(own, a.verdict)
-	if refusal != nil {
+	if refusal := moreTelling(own, a.verdict); refusal != nil {
 		a.closeLink()
+		return Outcome{Refusal: refusal, Peer: peer}, nil
 	}
-	return Outcome{Link: a.link, Refusal: refusal, Peer: peer}, nil
+	return Outcome{Link: a.link, Peer: peer}, nil
 }

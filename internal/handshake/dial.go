@@ -51,6 +51,11 @@ func (s *Side) Dial(ctx context.Context, lines Lines, call Call) (Outcome, error
 	if offer == nil {
 		return Outcome{}, errOutOfTurn
 	}
+	outcome, err := s.followOffer(ctx, lines, offer, call)
+	return s.applyTerms(outcome, call.Messages), err
+}
+
+func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, call Call) (Outcome, error) {
 	if served := cmp.Or(offer.Kind, wire.KindStream); served != kind(call.Messages) {
 		return mismatch(kind(call.Messages), served), nil
 	}
@@ -86,13 +91,13 @@ type dial struct {
 
 // A path is an RDMA address together with the host that offered it, so that no host
 // can get another's address remembered as dead.
-type path struct{ host, offered netip.Addr }
+type route struct{ host, offered netip.Addr }
 
 // rememberPaths notes the paths that failed, unless the dial was too hurried to judge them.
 func (d *dial) rememberPaths() {
 	for addr, refusal := range d.tried {
 		if refusal == nil || d.Timeout >= minTimeToJudge {
-			d.deadPaths.Put(path{d.Remote.Addr(), addr}, refusal)
+			d.deadPaths.Put(route{d.Remote.Addr(), addr}, refusal)
 		}
 	}
 }
@@ -102,11 +107,11 @@ func (d *dial) recentFailure(addr netip.Addr) *Refusal {
 	if d.Insist {
 		return nil
 	}
-	return d.deadPaths.Get(path{d.Remote.Addr(), addr})
+	return d.deadPaths.Get(route{d.Remote.Addr(), addr})
 }
 
 func (d *dial) run() error {
-	if refusal := cmp.Or(checkTerms(d.offer.Terms), d.Unable()); refusal != nil {
+	if refusal := cmp.Or(checkTerms(d.offer.Terms, d.Messages), d.Unable()); refusal != nil {
 		return refusal
 	}
 	if len(d.offer.Token) != wire.TokenSize {

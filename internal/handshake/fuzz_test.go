@@ -143,8 +143,8 @@ func forge(t *testing.T, setup byte, patch []byte) {
 			assert.Equal(t, wire.Printable([]byte(refusal.Error())), refusal.Error())
 		}
 		if assert.True(t, outcome.Link != nil || forger.changed, "%v", outcome.Refusal); outcome.Link != nil {
-			assert.Nil(t, checkTerms(outcome.Peer))
-			outcome.Link.Close()
+			assert.Nil(t, checkTerms(outcome.Peer, false))
+			outcome.Link.Discard()
 		}
 	}
 	dialled.Close()

@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -124,7 +123,7 @@ type Inbox struct {
 // NewInbox returns the inbox of one side.
 func NewInbox(dialler bool) Inbox { return Inbox{dialler, make(chan *wire.Line, 3)} }
 
-// Line decodes and queues a line, for an [engine.Owner].
+// Line decodes and queues a line, which the connection has received.
 func (in Inbox) Line(encoded []byte) error {
 	_, word := words(in.dialler)
 	line, err := wire.ReadLine(bytes.NewReader(encoded), word)
@@ -139,13 +138,16 @@ func (in Inbox) Line(encoded []byte) error {
 	}
 }
 
-// Tunnel returns lines that go through e, until ctx ends.
-func (in Inbox) Tunnel(ctx context.Context, e *engine.Engine) Lines { return tunnel{in, ctx, e} }
+// A LineSender sends a line inside a connection. It is told which line is a yes.
+type LineSender func(line []byte, yes bool) error
+
+// Tunnel returns lines that go through a connection, until ctx ends.
+func (in Inbox) Tunnel(ctx context.Context, send LineSender) Lines { return tunnel{in, ctx, send} }
 
 type tunnel struct {
 	Inbox
-	ctx    context.Context
-	engine *engine.Engine
+	ctx  context.Context
+	send LineSender
 }
 
 func (t tunnel) Send(line *wire.Line) error {
@@ -154,7 +156,7 @@ func (t tunnel) Send(line *wire.Line) error {
 	if err != nil {
 		return err
 	}
-	return t.engine.SendLine(encoded, line.Verdict != nil && line.Verdict.Refusal == nil)
+	return t.send(encoded, line.Verdict != nil && line.Verdict.Refusal == nil)
 }
 
 func (t tunnel) Receive() (*wire.Line, error) {

@@ -4,7 +4,8 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/verbline/verbline/internal/engine"
+	"github.com/verbline/verbline/internal/link/rc"
+	"github.com/verbline/verbline/internal/path"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -49,7 +50,7 @@ func Classify(err error) *Refusal {
 		return slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
 	}
 	refusal = &Refusal{Code: Device, Err: err}
-	var fromPeer engine.PeerError
+	var fromPeer peerError
 	switch {
 	case is(rdma.ErrNoLibrary):
 		refusal.Code = NoLibrary
@@ -59,9 +60,9 @@ func Classify(err error) *Refusal {
 		refusal.Code = NoDevice
 	case is(rdma.ErrNoAddress, rdma.ErrNoRoute):
 		refusal.Code = NoRoute
-	case is(engine.ErrLoanKept), errors.As(err, new(*rdma.MemoryError)):
+	case is(rc.ErrLoanKept), errors.As(err, new(*rdma.MemoryError)):
 		refusal.Code = Memory
-	case is(rdma.ErrUnreachable, rdma.ErrRejected, rdma.ErrDisconnected, engine.ErrSilentPath),
+	case is(rdma.ErrUnreachable, rdma.ErrRejected, rdma.ErrDisconnected, path.ErrSilent),
 		errors.As(err, new(*rdma.CompletionError)):
 		refusal.Code = Path
 	case errors.As(err, &fromPeer):
@@ -82,11 +83,25 @@ func Explain(err error) *wire.Reason {
 	return &wire.Reason{Code: string(Classify(err).Code), Text: text[:min(len(text), wire.MaxReason)]}
 }
 
+// A peerError is the peer's own account of why it does without RDMA.
+type peerError wire.Reason
+
+func (e peerError) Error() string { return "the peer reports: " + wire.Printable([]byte(e.Text)) }
+
+// PeerCause is the reverse of [Explain], for a peer that has left a link. r is nil if
+// it did not say why.
+func PeerCause(r *wire.Reason) error {
+	if r == nil {
+		return rdma.ErrDisconnected
+	}
+	return peerError(*r)
+}
+
 func peerRefusal(r *wire.Reason) *Refusal {
 	if r == nil {
 		return nil
 	}
-	return Classify(engine.PeerError(*r))
+	return Classify(peerError(*r))
 }
 
 // moreTelling picks the refusal that is nearer the cause; either may be nil. When

@@ -2,13 +2,11 @@ package handshake
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -31,6 +29,7 @@ type Settings struct {
 	Port       uint16
 	Networks   []netip.Prefix
 	MaxMessage int
+	Features   wire.Features
 
 	Disabled, Strict, BypassProxy bool
 
@@ -42,7 +41,7 @@ type Settings struct {
 // A Side conducts the handshakes of one Transport. It is safe for concurrent use.
 type Side struct {
 	Settings
-	deadPaths Recent[path]
+	deadPaths Recent[route]
 
 	mu       sync.Mutex
 	listener *rdma.Listener
@@ -54,14 +53,6 @@ type Side struct {
 	sitesAt time.Time
 }
 
-// An Outcome is what both sides agreed on: a link, or a refusal.
-type Outcome struct {
-	Link     *engine.Link
-	Refusal  *Refusal
-	Peer     wire.Terms
-	Mismatch bool // One side wants a stream and the other messages, so TCP is no help.
-}
-
 // Unable returns why this side can have no RDMA with any peer, or nil.
 func (s *Side) Unable() *Refusal {
 	if s.Disabled {
@@ -71,37 +62,6 @@ func (s *Side) Unable() *Refusal {
 }
 
 var errDisabled = &Refusal{Code: Disabled, Err: errors.New("RDMA is switched off: the mode is TCPOnly")}
-
-// ErrMismatch is the cause when the two sides want different kinds of connection.
-var ErrMismatch = errors.New("one end takes messages and the other a stream")
-
-func kind(messages bool) string {
-	if messages {
-		return wire.KindMessages
-	}
-	return wire.KindStream
-}
-
-func mismatch(dialler, listener string) Outcome {
-	err := fmt.Errorf("%w: the dialler asked for %.40q, and the listener serves %.40q", ErrMismatch, dialler, listener)
-	return Outcome{Mismatch: true, Refusal: &Refusal{Code: Incompatible, Err: err}}
-}
-
-func (s *Side) terms(messages bool) wire.Terms {
-	t := wire.Terms{Version: wire.Version, Window: engine.Window(messages), Strict: s.Strict}
-	if messages {
-		t.MaxMessage = int64(s.MaxMessage)
-	}
-	return t
-}
-
-// checkTerms returns a refusal for terms that no version of verbline would state.
-func checkTerms(t wire.Terms) *Refusal {
-	if t.Version >= 1 && t.Window >= 1 && t.Window <= 1<<30 {
-		return nil
-	}
-	return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer states version %d and a window of %d bytes", t.Version, t.Window)}
-}
 
 func (s *Side) allows(addr netip.Addr) bool {
 	return len(s.Networks) == 0 || slices.ContainsFunc(s.Networks, func(p netip.Prefix) bool { return p.Contains(addr.Unmap()) })

@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
-	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
@@ -83,7 +82,7 @@ func withoutHandshake(t *testing.T, cfg conn.Config) *rig.Rig {
 	return r.SkipHandshake(func(messages bool) (client, server handshake.Outcome) {
 		outcome := handshake.Outcome{
 			Refusal: &handshake.Refusal{Code: handshake.Incompatible, Err: errors.New("there was no handshake")},
-			Peer:    wire.Terms{Version: wire.Version, Window: engine.Window(messages), MaxMessage: 64 * MiB},
+			Peer:    wire.Terms{Version: wire.Version, Window: handshake.ByteWindow(messages), MaxMessage: 64 * MiB},
 		}
 		return outcome, outcome
 	})

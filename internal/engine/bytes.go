@@ -1,0 +1,187 @@
+package engine
+
+import (
+	"context"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/verbline/verbline/internal/stream"
+)
+
+// Bytes is the application's side of a connection that carries a stream of bytes. Its
+// methods are those of a [net.Conn], but their errors are bare causes.
+type Bytes struct {
+	e *Engine
+
+	writing sync.Mutex // It keeps a Write that waits from being overtaken, and is taken before e.mu.
+	writeBy deadline
+
+	reader  *stream.Reader
+	reading bool
+	readBy  deadline
+}
+
+func newBytes(e *Engine) *Bytes {
+	b := &Bytes{e: e, reader: stream.NewReader(e.stream)}
+	b.readBy.waiter, b.writeBy.waiter = &e.callers.reader, &e.callers.writer
+	return b
+}
+
+// SetReadDeadline is that of a [net.Conn].
+func (b *Bytes) SetReadDeadline(t time.Time) error { return b.setDeadline(&b.readBy, t) }
+
+// SetWriteDeadline is that of a [net.Conn].
+func (b *Bytes) SetWriteDeadline(t time.Time) error { return b.setDeadline(&b.writeBy, t) }
+
+func (b *Bytes) setDeadline(d *deadline, t time.Time) error {
+	b.e.mu.Lock()
+	defer b.e.unlock()
+	if b.e.stream.End.Closed() {
+		return net.ErrClosed
+	}
+	d.set(b.e, t)
+	return nil
+}
+
+func (b *Bytes) clearDeadlines() {
+	b.readBy.clear()
+	b.writeBy.clear()
+}
+
+// Read is that of a [net.Conn].
+func (b *Bytes) Read(p []byte) (int, error) {
+	b.e.mu.Lock()
+	b.beginRead()
+	n, err := b.read(p)
+	b.endRead()
+	b.e.unlock()
+	return n, err
+}
+
+// beginRead waits for the Read that is under way. Whatever ends that one, such as a
+// deadline, then ends this one too.
+func (b *Bytes) beginRead() {
+	if b.reading {
+		b.queueForRead()
+	}
+	b.reading = true
+}
+
+func (b *Bytes) queueForRead() {
+	c := &b.e.callers
+	w := c.join(&c.queuedReaders)
+	for b.reading {
+		b.e.wait(context.Background(), w)
+	}
+	c.leave(w)
+}
+
+func (b *Bytes) endRead() {
+	b.reading = false
+	if next := b.e.callers.queuedReaders.Front(); next != nil {
+		next.Value.Wake()
+	}
+}
+
+func (b *Bytes) read(p []byte) (n int, err error) {
+	e, r := b.e, b.reader
+	if len(p) == 0 && !e.stream.End.Closed() {
+		return 0, nil // So it is on TCP, whatever the deadline.
+	}
+	if err := b.readError(); err != nil {
+		return 0, err
+	}
+	r.Begin(p)
+	if r.Room() > 0 && e.link != nil && e.link.Backlog() {
+		e.link.Process(true)
+	}
+	for r.Room() == len(p) {
+		err = b.readError()
+		if err == nil {
+			err = e.stream.EndOfInput()
+		}
+		if err != nil {
+			break
+		}
+		e.wait(context.Background(), &e.callers.reader)
+	}
+	n = len(p) - r.Room()
+	r.End()
+	return n, err
+}
+
+func (b *Bytes) readError() error {
+	switch {
+	case b.e.stream.End.Closed():
+		return net.ErrClosed
+	case b.readBy.passed:
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// Write is that of a [net.Conn]. The bytes that it counts will be delivered.
+func (b *Bytes) Write(p []byte) (int, error) {
+	e := b.e
+	e.mu.Lock()
+	if e.active != nil && !b.writeBy.passed && e.stream.End.Writable() && e.active.SendAtOnce(p) {
+		e.unlock()
+		return len(p), nil
+	}
+	e.mu.Unlock() // Nothing has become due.
+	return b.WriteBuffers([][]byte{p})
+}
+
+// WriteBuffers is one Write of all the buffers.
+func (b *Bytes) WriteBuffers(buffers [][]byte) (int, error) {
+	b.writing.Lock()
+	b.e.mu.Lock()
+	n, err := b.write(buffers)
+	b.e.unlock()
+	b.writing.Unlock()
+	return n, err
+}
+
+func (b *Bytes) write(buffers [][]byte) (n int, err error) {
+	e, out := b.e, &b.e.stream.Out
+	total := 0
+	for _, p := range buffers {
+		total += len(p)
+	}
+	if err := b.writeError(); err != nil {
+		if !b.writeBy.passed && e.stream.DiscardWrite(total) {
+			return total, nil
+		}
+		return 0, err
+	}
+
+	for _, p := range buffers {
+		for len(p) > 0 && err == nil {
+			taken := out.Write(p, total > e.cfg.EagerLimit)
+			n, p = n+taken, p[taken:]
+			if len(p) == 0 {
+				break
+			}
+			out.Coming = total - n
+			if taken > 0 {
+				e.yield()
+			} else {
+				e.wait(context.Background(), &e.callers.writer)
+			}
+			err = b.writeError()
+		}
+	}
+	out.Coming = 0
+	e.transmitAndPoll()
+	return n, err
+}
+
+// writeError puts the deadline first. Close, which must come before it, has cleared it.
+func (b *Bytes) writeError() error {
+	if b.writeBy.passed {
+		return os.ErrDeadlineExceeded
+	}
+	return b.e.stream.End.WriteError()
+}

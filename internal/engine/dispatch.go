@@ -1,0 +1,121 @@
+package engine
+
+import (
+	"sync"
+
+	"github.com/verbline/verbline/internal/due"
+)
+
+// unlock does the work that is due, sees that somebody will poll, and unlocks.
+func (e *Engine) unlock() {
+	e.dispatch()
+	if e.pollable() {
+		e.ensurePoller()
+	}
+	e.mu.Unlock()
+}
+
+// locked is called without the lock, and runs f with it.
+func (e *Engine) locked(f func()) {
+	e.mu.Lock()
+	defer e.unlock()
+	f()
+}
+
+// dispatch transmits, and does the work that the layers have marked.
+func (e *Engine) dispatch() {
+	// These come before transmitting, which may itself cause them.
+	const endings = due.LinkFailed | due.StreamEnded
+	for again := true; again; again = e.due.Has(endings) {
+		if e.due.Has(endings) {
+			e.followEndings()
+		}
+		if e.Messages != nil {
+			e.Messages.advance()
+		}
+		if e.carrier != nil {
+			e.carrier.Transmit()
+		}
+	}
+
+	work := e.due.Take(^endings)
+	if work&due.Tick != 0 && !e.timer.ackTimerArmed {
+		e.armAckTimer()
+	}
+	if work&due.WriteSocket != 0 && e.tcp.HasRecords() {
+		e.startSocketWriter()
+	}
+	if e.callers.waiting > 0 && work != 0 {
+		e.wakeCallers(work)
+	}
+}
+
+func (e *Engine) followEndings() {
+	if e.due.Take(due.LinkFailed) != 0 {
+		e.linkFailed()
+	}
+	if e.due.Take(due.StreamEnded) != 0 {
+		e.streamEnded()
+	}
+}
+
+// wakeCallers wakes those whose condition the work may have changed.
+func (e *Engine) wakeCallers(work due.Work) {
+	c := &e.callers
+	if work&due.WakeAll != 0 {
+		c.wakeAll()
+		return
+	}
+	if work&due.WakeReader != 0 {
+		c.reader.Wake()
+	}
+	if work&due.WakeWriter != 0 {
+		c.writer.Wake()
+	}
+	if work&due.WakeAckWaiters != 0 {
+		c.closer.Wake()
+		c.wakeThrough(&c.ackWaiters, e.stream.Out.Acked())
+	}
+	if work&due.WakeFlushers != 0 {
+		c.wakeThrough(&c.flushers, e.Messages.rma.Initiator.Finished())
+	}
+}
+
+// yield is called between the pieces of a long write. It sends what has been copied,
+// which overlaps the copy with the transfer, and lets other calls have the lock.
+func (e *Engine) yield() {
+	e.transmitAndPoll()
+	e.dispatch()
+	if e.pollable() && e.callers.resuming == 0 {
+		e.callers.wakeOne()
+	}
+	e.mu.Yield()
+}
+
+// A mutex can be handed over. One that is merely unlocked and locked again seldom is,
+// since a running goroutine wins it before a woken one can try.
+type mutex struct {
+	held sync.Mutex
+	next sync.Mutex // Whoever has this is the one that waits for held.
+}
+
+func (m *mutex) TryLock() bool { return m.held.TryLock() }
+func (m *mutex) Unlock()       { m.held.Unlock() }
+
+func (m *mutex) Lock() {
+	if !m.held.TryLock() {
+		m.queue()
+	}
+}
+
+// Yield lets a goroutine that is waiting have the mutex first.
+func (m *mutex) Yield() {
+	m.held.Unlock()
+	m.queue()
+}
+
+func (m *mutex) queue() {
+	m.next.Lock()
+	m.held.Lock()
+	m.next.Unlock()
+}

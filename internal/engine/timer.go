@@ -1,0 +1,86 @@
+package engine
+
+import (
+	"time"
+
+	"github.com/verbline/verbline/internal/path"
+)
+
+const (
+	// An acknowledgement waits one to two of these for a frame to ride on.
+	ackDelay = 10 * time.Millisecond
+
+	// Longer waits are counted in slow ticks rather than read off the clock, so
+	// that a process that was paused does not blame its peer on waking.
+	slowTick = 250 * time.Millisecond
+)
+
+// timer gives the layers their ticks. It runs only while something is in flight or on loan.
+type timer struct {
+	*time.Timer
+	ackTimerArmed bool // The timer fires within ackDelay.
+	lastSlowTick  time.Time
+}
+
+func (e *Engine) armAckTimer() {
+	e.timer.ackTimerArmed = true
+	e.tickIn(ackDelay)
+}
+
+func (e *Engine) tickIn(d time.Duration) {
+	switch {
+	case e.stream.End.Ended():
+	case e.timer.Timer == nil:
+		e.timer.Timer = time.AfterFunc(d, e.tick)
+	default:
+		e.timer.Reset(d)
+	}
+}
+
+// tick is called without the lock, when the timer fires.
+func (e *Engine) tick() {
+	e.mu.Lock()
+	defer e.unlock()
+	e.timer.ackTimerArmed = false
+	e.stream.Tick()
+	now := time.Now()
+	if now.Sub(e.timer.lastSlowTick) >= slowTick {
+		e.timer.lastSlowTick = now
+		e.tickSlowly()
+	}
+	e.dispatch()
+	if !e.timer.ackTimerArmed && e.needsSlowTicks() {
+		e.tickIn(slowTick - now.Sub(e.timer.lastSlowTick))
+	}
+}
+
+func (e *Engine) needsSlowTicks() bool {
+	return e.stream.End.Closed() || e.path.NeedsTicks(e.traffic()) || e.awaitsDevice() ||
+		e.carrier != nil && e.carrier.NeedsTicks()
+}
+
+func (e *Engine) tickSlowly() {
+	traffic := e.traffic()
+	if e.awaitsDevice() && e.path.Quiet(traffic) && !e.path.Unconfirmed(traffic) {
+		// A probe can ask only about frames, so one must go the way that the transfer went.
+		e.Messages.conn.Receiver.SendRoom()
+	}
+	if e.carrier != nil {
+		e.carrier.SlowTick()
+	}
+	e.stream.SlowTick()
+	e.act(e.path.SlowTick(traffic))
+}
+
+// awaitsDevice reports whether a one-sided transfer is under way on the active link.
+func (e *Engine) awaitsDevice() bool {
+	return e.active != nil && e.Messages != nil && e.Messages.rma.Initiator.AwaitsDevice()
+}
+
+func (e *Engine) traffic() path.Traffic {
+	if e.active == nil {
+		return path.Traffic{}
+	}
+	counts := e.active.Counts()
+	return path.Traffic{FramesSent: counts.FramesSent, Heard: counts.FramesArrived + counts.Transfers}
+}

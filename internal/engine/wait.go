@@ -1,0 +1,180 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/verbline/verbline/internal/fifo"
+	"github.com/verbline/verbline/internal/progress"
+)
+
+// wait blocks until w is woken or ctx ends, and may return sooner. The caller has
+// checked its condition, and ctx, since it last took the lock.
+func (e *Engine) wait(ctx context.Context, w *waiter) {
+	e.callers.waiting++
+	w.state = dispatching
+	e.dispatch()
+	switch {
+	case w.state == woken:
+	case e.pollable():
+		if ctx.Done() != nil {
+			e.contexts.watch(ctx, e)
+		}
+		w.state = polling
+		e.poll(progress.SpinThenPark)
+	default:
+		w.sleep(&e.mu, ctx.Done())
+	}
+	w.state = running
+	e.callers.waiting--
+}
+
+type waiterState uint8
+
+const (
+	running     waiterState = iota // Its call is not in wait, and will check before it is.
+	dispatching                    // It is about to block.
+	polling
+	asleep
+	woken
+)
+
+// A waiter is a call that may block.
+type waiter struct {
+	callers *callers
+	state   waiterState
+	signal  chan struct{} // It is made for the first sleep, as most callers only poll.
+	node    fifo.Node[*waiter]
+	mark    uint64 // In an ordered list, it waits for a count to reach this.
+}
+
+// Wake implements [due.Caller].
+func (w *waiter) Wake() {
+	switch c := w.callers; w.state {
+	case running, woken:
+		return
+	case polling:
+		c.poller.Interrupt()
+	case asleep:
+		c.asleep--
+		c.resuming++
+		w.signal <- struct{}{}
+	}
+	w.state = woken
+}
+
+// sleep unlocks mu until w is woken or done is closed.
+func (w *waiter) sleep(mu *mutex, done <-chan struct{}) {
+	if w.signal == nil {
+		w.signal = make(chan struct{}, 1)
+	}
+	w.state = asleep
+	w.callers.asleep++
+	mu.Unlock()
+	signalled := true
+	if done == nil {
+		<-w.signal
+	} else {
+		select {
+		case <-w.signal:
+		case <-done:
+			signalled = false
+		}
+	}
+	mu.Lock()
+
+	if w.state == asleep {
+		w.callers.asleep--
+		return
+	}
+	w.callers.resuming--
+	if !signalled {
+		<-w.signal // It was woken as well, and the next sleep must not see that.
+	}
+}
+
+// callers are a connection's calls that may block, by what they wait for. Waking
+// takes no longer when there are thousands.
+type callers struct {
+	// At most one call at a time reads or receives, one writes or sends, and one closes.
+	reader, writer, closer waiter
+
+	// These are ordered by their marks: an offset, and a count of operations.
+	ackWaiters, flushers fifo.List[*waiter]
+
+	queuedReaders fifo.List[*waiter] // Each Read wakes the next.
+	others        fifo.List[*waiter] // A layer wakes these by name.
+	spare         fifo.List[*waiter]
+
+	waiting  int // This many are in wait.
+	asleep   int
+	resuming int // This many have been woken from sleep, and will soon have the lock.
+
+	poller *progress.Poller
+}
+
+func (c *callers) init(poller *progress.Poller) {
+	c.poller = poller
+	c.reader.callers, c.writer.callers, c.closer.callers = c, c, c
+}
+
+// join returns a waiter at the end of list. The call must end with leave.
+func (c *callers) join(list *fifo.List[*waiter]) *waiter {
+	var w *waiter
+	if n := c.spare.Front(); n != nil {
+		w = n.Value
+	} else {
+		w = &waiter{callers: c}
+		w.node.Value = w
+	}
+	list.Push(&w.node)
+	return w
+}
+
+func (c *callers) leave(w *waiter) { c.spare.Push(&w.node) }
+
+// moveTo puts w at the end of an ordered list, whose marks are no higher than mark.
+func (w *waiter) moveTo(list *fifo.List[*waiter], mark uint64) {
+	w.mark = mark
+	list.Push(&w.node)
+}
+
+// wakeThrough wakes the waiters of an ordered list whose marks count has reached.
+func (c *callers) wakeThrough(list *fifo.List[*waiter], count uint64) {
+	for n := list.Front(); n != nil && n.Value.mark <= count; n = list.Front() {
+		c.others.Push(n)
+		n.Value.Wake()
+	}
+}
+
+// all yields every call's waiter. Those that gain most from polling come first.
+func (c *callers) all(yield func(*waiter) bool) {
+	if !yield(&c.reader) || !yield(&c.writer) || !yield(&c.closer) {
+		return
+	}
+	for _, list := range [...]*fifo.List[*waiter]{&c.others, &c.flushers, &c.ackWaiters, &c.queuedReaders} {
+		for n := list.Front(); n != nil; n = n.Next() {
+			if !yield(n.Value) {
+				return
+			}
+		}
+	}
+}
+
+func (c *callers) wakeAll() {
+	for w := range c.all {
+		w.Wake()
+	}
+}
+
+// wakeOne wakes a caller that is asleep, if there is one, so that it will poll.
+func (c *callers) wakeOne() {
+	if c.asleep == 0 {
+		return
+	}
+	for w := range c.all {
+		if w.state == asleep {
+			w.Wake()
+			return
+		}
+	}
+}
