@@ -3,8 +3,8 @@ package rig
 import (
 	"context"
 	"net"
+	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -15,29 +15,39 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// A Bubble is a server and its clients in virtual time, on simulated devices and
-// sockets in memory. Long waits cost nothing there, and can be asserted exactly.
+// A Bubble is a server and its clients on simulated devices and sockets in memory.
+// It usually runs in virtual time, where long waits cost nothing and can be
+// asserted exactly.
 type Bubble struct {
 	*testing.T
+	Clock          *Clock
 	Fabric         *simdev.Fabric
 	Profile        simdev.Profile
 	TCPLatency     time.Duration
 	Client, Server *Process
 	Sockets        *testbed.SocketListener
 	Listener       net.Listener
+
+	trigger atomic.Pointer[trigger]
 }
 
-// InBubble runs test with a server and one client that have the same Config.
+// InBubble is [Clock.InBubble] in virtual time.
 func InBubble(t *testing.T, profile simdev.Profile, cfg conn.Config, test func(*Bubble)) {
-	synctest.Test(t, func(t *testing.T) { test(NewBubble(t, NewFabric(t), profile, cfg, cfg)) })
+	VirtualTime.InBubble(t, profile, cfg, test)
 }
 
-// NewBubble starts a server and one client. Call it inside [synctest.Test].
+// NewBubble is [Clock.NewBubble] in virtual time.
 func NewBubble(t *testing.T, fabric *simdev.Fabric, profile simdev.Profile, client, server conn.Config) *Bubble {
-	b := &Bubble{T: t, Fabric: fabric, Profile: profile, Sockets: testbed.NewSocketListener()}
+	return VirtualTime.NewBubble(t, fabric, profile, client, server)
+}
+
+// NewBubble starts a server and one client. In virtual time, call it inside
+// [Clock.Run] or [testing/synctest.Test].
+func (c *Clock) NewBubble(t *testing.T, fabric *simdev.Fabric, profile simdev.Profile, client, server conn.Config) *Bubble {
+	b := &Bubble{T: t, Clock: c, Fabric: fabric, Profile: profile, Sockets: testbed.NewSocketListener()}
 	b.Server, b.Client = b.NewProcess(server), b.NewProcess(client)
 	var err error
-	b.Listener, err = b.Server.Upgrade(b.Sockets)
+	b.Listener, err = b.Server.Upgrade(patientListener{b.Sockets, c})
 	require.NoError(t, err)
 	return b
 }
@@ -53,13 +63,13 @@ func (b *Bubble) ConnectOn(want Carrier, from *Process) (client, server net.Conn
 	b.Helper()
 	own, accepted := b.Sockets.Dial(b.TCPLatency)
 	from.Sockets, b.Server.Sockets = append(from.Sockets, own), append(b.Server.Sockets, accepted)
-	client, err := from.DialOver(b.Context(), own)
+	client, err := from.DialOver(b.Context(), b.Clock.patient(own))
 	require.NoError(b, err)
 	server, err = b.Listener.Accept()
 	require.NoError(b, err)
 	want.require(b, InfoOf(b, client), InfoOf(b, server))
 	for _, c := range []net.Conn{client, server} {
-		require.NoError(b, c.SetDeadline(time.Now().Add(time.Hour)))
+		require.NoError(b, c.SetDeadline(time.Now().Add(b.Clock.Limit(time.Hour))))
 	}
 	return client, server
 }
@@ -70,7 +80,7 @@ func (b *Bubble) Await(onRDMA bool, within time.Duration, conns ...net.Conn) {
 	began := time.Now()
 	for _, c := range conns {
 		for ; InfoOf(b, c).RDMA != onRDMA; time.Sleep(min(max(time.Since(began)/4, time.Millisecond), 250*time.Millisecond)) {
-			require.Less(b, time.Since(began), within, "still %+v", InfoOf(b, c))
+			require.Less(b, time.Since(began), b.Clock.Limit(within), "still %+v", InfoOf(b, c))
 		}
 	}
 }
@@ -81,7 +91,7 @@ func (b *Bubble) Messages() *MessageRig { return b.MessagesFrom(b.Client) }
 // MessagesFrom returns a rig for messages between a process and the bubble's server.
 // It wants RDMA unless one of the two is TCPOnly.
 func (b *Bubble) MessagesFrom(from *Process) *MessageRig {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
+	ctx, cancel := context.WithTimeout(context.Background(), b.Clock.Limit(time.Hour))
 	b.Cleanup(func() {
 		cancel()
 		assert.Zero(b, from.Stats().Buffers+b.Server.Stats().Buffers, "buffers that nobody released")
@@ -103,7 +113,7 @@ func (b *Bubble) MessagesFrom(from *Process) *MessageRig {
 func (b *Bubble) SocketsFrom(from *Process) (client, server net.Conn) {
 	own, accepted := testbed.Sockets(b.TCPLatency)
 	from.Sockets, b.Server.Sockets = append(from.Sockets, own), append(b.Server.Sockets, accepted)
-	return own, accepted
+	return b.Clock.patient(own), b.Clock.patient(accepted)
 }
 
 // AwaitMessages is [Bubble.Await] for message connections.
@@ -112,7 +122,7 @@ func (b *Bubble) AwaitMessages(onRDMA bool, conns ...*conn.MessageConn) {
 	began := time.Now()
 	for _, c := range conns {
 		for ; c.Info().RDMA != onRDMA; time.Sleep(100 * time.Millisecond) {
-			require.Less(b, time.Since(began), time.Minute, "still %+v", c.Info())
+			require.Less(b, time.Since(began), b.Clock.Limit(time.Minute), "still %+v", c.Info())
 		}
 	}
 }

@@ -4,7 +4,8 @@
 // A [Rig] is a client and a server in real time, on simulated or real devices, and
 // a [MessageRig] adds message connections to it. A [Medium] makes a Rig for one
 // kind of link, so that one suite can run on many. A [Bubble] is a client and a
-// server in virtual time, whose processes can be paused and killed.
+// server whose processes can be paused and killed. Its [Clock] is virtual, or real
+// for the tests that must poll.
 //
 // Every rig knows whether it wants RDMA or TCP, and fails the test if either end of
 // a new connection is on the other; see [Carrier].

@@ -28,14 +28,14 @@ type Process struct {
 func (b *Bubble) NewProcess(cfg conn.Config) *Process {
 	p := &Process{Sim: b.Fabric.NewHost(b.Profile), mode: cfg.Mode}
 	p.Device, p.Gate.opened.L = p.Sim.DeviceNames()[0], new(sync.Mutex)
-	cfg.Spin = -1 // A virtual clock stands still while anything spins.
+	cfg.Spin = b.Clock.spin
 	var err error
-	p.Transport, err = NewTransportOn(hostOn(gatedDriver{p.Sim, &p.Gate}), cfg)
+	p.Transport, err = NewTransportOn(hostOn(&watchedDriver{p.Sim, b, &p.Gate}), cfg)
 	require.NoError(b, err)
 	b.Cleanup(func() {
 		p.Pause(false)
 		_ = p.Close() // A test may leave bytes undelivered.
-		time.Sleep(5 * time.Second)
+		b.Clock.Settle(b, 5*time.Second, func() bool { return p.Sim.Live() == simdev.Live{} })
 		assert.Zero(b, p.Sim.Live(), "left on %v", p.Sim)
 	})
 	return p

@@ -29,6 +29,7 @@ func commonMedia() map[string]medium {
 	media := map[string]medium{
 		"mlx5, far":         {newRig: far, pins: true},
 		"mlx5, 64 KiB":      {newRig: scarce},
+		"mlx5, spinning":    {newRig: spinning, pins: true},
 		"TCP, no handshake": {newRig: withoutHandshake},
 	}
 	for _, profile := range simdev.Profiles() {
@@ -60,6 +61,13 @@ func far(t *testing.T, cfg conn.Config) *rig.Rig {
 func scarce(t *testing.T, cfg conn.Config) *rig.Rig {
 	cfg.MaxPinned = 64 * KiB
 	return rig.Simulated(rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.CQEBytes, p.SendBytes, p.RecvBytes = 0, 0, 0 }))(t, cfg)
+}
+
+// spinning is RDMA on which every blocked call polls. The other media have the
+// default Spin, under which few do at once, and none on a single processor.
+func spinning(t *testing.T, cfg conn.Config) *rig.Rig {
+	cfg.Spin = rig.ExplicitSpin
+	return rig.Simulated(simdev.MLX5())(t, cfg)
 }
 
 // framedTCP is a stream that has failed over. Each has hosts of its own, whose

@@ -20,19 +20,19 @@ import (
 type messageScript func(r *rig.MessageRig, client, server *conn.MessageConn) (play func())
 
 // breakMessagesAtEveryStep is TestBreakAtEveryStepLosesNothing for a script of messages.
-func breakMessagesAtEveryStep(t *testing.T, script messageScript) {
+func breakMessagesAtEveryStep(t *testing.T, clock *rig.Clock, breakages []namedBreakage, script messageScript) {
 	for _, breakage := range breakages {
 		t.Run(breakage.name, func(t *testing.T) {
 			step, failedOver := 0, 0
 			for reached := true; reached && !t.Failed(); {
 				step++
-				rig.InBubble(t, breakage.profile(), scripted, func(b *rig.Bubble) {
+				clock.InBubble(t, breakage.profile(), scripted, func(b *rig.Bubble) {
 					b.TCPLatency = time.Duration(step%3) * hop
 					r := b.Messages()
 					client, server := r.Pair()
 					require.True(b, client.Info().RDMA)
 					play := script(r, client, server)
-					b.Fabric.SetLink(simdev.Link{Latency: hop})
+					paceLink(b)
 					wasReached := breakage.arrange(b, step)
 					play()
 					if reached = wasReached(); server.Stats().Failovers > 0 {
@@ -48,7 +48,11 @@ func breakMessagesAtEveryStep(t *testing.T, script messageScript) {
 }
 
 func TestBreakAtEveryStepKeepsMessagesOnceAndInOrder(t *testing.T) {
-	breakMessagesAtEveryStep(t, func(r *rig.MessageRig, a, b *conn.MessageConn) func() {
+	breakMessages(t, rig.VirtualTime, breakages)
+}
+
+func breakMessages(t *testing.T, clock *rig.Clock, breakages []namedBreakage) {
+	breakMessagesAtEveryStep(t, clock, breakages, func(r *rig.MessageRig, a, b *conn.MessageConn) func() {
 		const n = 20 * KiB // above the eager limit
 		sink := r.Kept(r.Server, 0, n)
 		into := func(seed int, header string) func() error {
@@ -115,39 +119,43 @@ func TestBodyInPlaceIsFinishedAfterABreak(t *testing.T) {
 
 func TestMessagesAndWindowsFollowTheConnectionThereAndBack(t *testing.T) {
 	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.CXGB4()} {
-		rig.InBubble(t, profile, conn.Config{}, func(b *rig.Bubble) {
-			r := b.Messages()
-			client, server := r.Pair()
-			const n = 100 * KiB
-			var handles []conn.Handle
-			use := func(seed int, onRDMA bool) {
-				b.AwaitMessages(onRDMA, client, server)
-				_, h := r.Expose(server, n, conn.MayGet|conn.MayPut) // The earlier ones go on working too.
-				handles = append(handles, h)
-				before, got := client.Stats(), make([]byte, n)
-				for i, h := range handles {
-					require.NoError(b, errors.Join(client.Put(r.Ctx, h, 0, testbed.Bytes(seed+i, n)), client.Get(r.Ctx, h, 0, got), client.Flush(r.Ctx)))
-					require.NoError(b, rig.CheckBytes(got, seed+i, n))
-				}
-				sent := rig.Start(func() error { return client.SendBuffer(r.Ctx, nil, r.Alloc(r.Client, seed, n)) })
-				require.NoError(b, errors.Join(r.Expect(server, seed, n), sent()))
-
-				byDevice := 0
-				if onRDMA {
-					byDevice = n
-				}
-				assert.EqualValues(b, 2*len(handles)*byDevice, client.Stats().OneSided.Bytes-before.OneSided.Bytes)
-				assert.EqualValues(b, byDevice, client.Stats().Direct.Bytes-before.Direct.Bytes)
-			}
-			use(10, true)
-			for round, p := range []*rig.Process{b.Server, b.Client} {
-				p.Sim.Remove(p.Device)
-				use(20+round, false)
-				p.Sim.Restore(p.Device)
-				use(30+round, true)
-			}
-		})
+		followThereAndBack(t, rig.VirtualTime, profile)
 	}
+}
+
+func followThereAndBack(t *testing.T, clock *rig.Clock, profile simdev.Profile) {
+	clock.InBubble(t, profile, conn.Config{}, func(b *rig.Bubble) {
+		r := b.Messages()
+		client, server := r.Pair()
+		const n = 100 * KiB
+		var handles []conn.Handle
+		use := func(seed int, onRDMA bool) {
+			b.AwaitMessages(onRDMA, client, server)
+			_, h := r.Expose(server, n, conn.MayGet|conn.MayPut) // The earlier ones go on working too.
+			handles = append(handles, h)
+			before, got := client.Stats(), make([]byte, n)
+			for i, h := range handles {
+				require.NoError(b, errors.Join(client.Put(r.Ctx, h, 0, testbed.Bytes(seed+i, n)), client.Get(r.Ctx, h, 0, got), client.Flush(r.Ctx)))
+				require.NoError(b, rig.CheckBytes(got, seed+i, n))
+			}
+			sent := rig.Start(func() error { return client.SendBuffer(r.Ctx, nil, r.Alloc(r.Client, seed, n)) })
+			require.NoError(b, errors.Join(r.Expect(server, seed, n), sent()))
+
+			byDevice := 0
+			if onRDMA {
+				byDevice = n
+			}
+			assert.EqualValues(b, 2*len(handles)*byDevice, client.Stats().OneSided.Bytes-before.OneSided.Bytes)
+			assert.EqualValues(b, byDevice, client.Stats().Direct.Bytes-before.Direct.Bytes)
+		}
+		use(10, true)
+		for round, p := range []*rig.Process{b.Server, b.Client} {
+			p.Sim.Remove(p.Device)
+			use(20+round, false)
+			p.Sim.Restore(p.Device)
+			use(30+round, true)
+		}
+	})
 }
 
 // Unloading a driver waits for every process to let go of its device.

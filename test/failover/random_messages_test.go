@@ -119,10 +119,14 @@ func (m messenger) operate(ctx context.Context, h conn.Handle, sizes []int) erro
 }
 
 func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
-	var failovers int64
-	eachSeed(t, *faultRuns/4, func(t *testing.T, seed uint64) {
+	sendUnderRandomFaults(t, rig.VirtualTime, *faultRuns/4)
+}
+
+func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
+	seen := new(tally)
+	eachSeed(t, clock, runs, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 200))
-		b, link, limits := randomBubble(t, r)
+		b, link, limits := randomBubble(t, clock, r)
 		client, server := connectMessages(b)
 		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
 		defer cancel()
@@ -148,10 +152,11 @@ func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
 		_ = client.Close() // It may give up on a slow path.
 		_, err = server.Receive(ctx)
 		require.Equal(t, io.EOF, err)
-		failovers += server.Stats().Failovers
+		seen.addRun(server.Stats())
 		require.NoError(t, server.Close())
-		time.Sleep(time.Minute)
+		clock.Settle(t, time.Minute, func() bool { return b.Client.Stats().Buffers+b.Server.Stats().Buffers == 0 })
 		require.Zero(t, b.Client.Stats().Buffers+b.Server.Stats().Buffers)
 	})
-	t.Logf("%d failovers", failovers)
+	t.Log(seen)
+	return seen
 }

@@ -9,7 +9,6 @@ import (
 	"net"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -27,21 +26,57 @@ var (
 	faultSeed = flag.Int("fault-seed", 1, "the first of them")
 )
 
-// eachSeed runs test in a bubble for each seed. That decides everything but the
-// order in which goroutines run at one instant.
-func eachSeed(t *testing.T, runs int, test func(t *testing.T, seed uint64)) {
-	for seed := *faultSeed; seed < *faultSeed+runs; seed++ {
+// eachSeed runs test for each seed. In virtual time that decides everything but the
+// order in which goroutines run at one instant. In real time the runs mostly
+// sleep, so several go at once.
+func eachSeed(t *testing.T, clock *rig.Clock, runs int, test func(t *testing.T, seed uint64)) {
+	atOnce := 1
+	if clock.IsReal() {
+		atOnce = 4
+	}
+	_ = rig.InParallel(runs, atOnce, func(i int) error { // Each reports its own failure.
+		seed := uint64(*faultSeed + i)
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { test(t, uint64(seed)) })
+			clock.Run(t, func(t *testing.T) { test(t, seed) })
 		})
+		return nil
+	})
+}
+
+// A tally is what the servers of the random runs saw.
+type tally struct {
+	mu                                sync.Mutex
+	runs, failovers, repeats, checked int64
+}
+
+func (t *tally) addRun(servers ...conn.ConnStats) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.runs++
+	for _, stats := range servers {
+		t.failovers += stats.Failovers
+		t.repeats += max(stats.Failovers-1, 0)
+		t.checked += stats.BytesReceived
 	}
 }
 
+func (t *tally) String() string {
+	return fmt.Sprintf("the servers saw %d failovers, %d of them after a return to RDMA, and took %d bytes", t.failovers, t.repeats, t.checked)
+}
+
 func TestRandomFaultsLoseNothing(t *testing.T) {
-	var runs, failovers, repeats, checked int64
-	eachSeed(t, *faultRuns, func(t *testing.T, seed uint64) {
+	seen := talkUnderRandomFaults(t, rig.VirtualTime, *faultRuns)
+	if seen.runs >= 100 {
+		assert.Greater(t, seen.failovers, seen.runs/2)
+		assert.Greater(t, seen.repeats, seen.runs/20)
+	}
+}
+
+func talkUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
+	seen := new(tally)
+	eachSeed(t, clock, runs, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 100))
-		b, link, limits := randomBubble(t, r)
+		b, link, limits := randomBubble(t, clock, r)
 		var talks []func() error
 		var servers []net.Conn
 		for i := range 1 + r.Uint64N(2) {
@@ -53,31 +88,32 @@ func TestRandomFaultsLoseNothing(t *testing.T) {
 		}
 		underFaults(b, r, link, talks...)
 
-		runs++
+		var stats []conn.ConnStats
 		for _, server := range servers {
-			stats := rig.StatsOf(t, server)
-			failovers, repeats, checked = failovers+stats.Failovers, repeats+max(stats.Failovers-1, 0), checked+stats.BytesReceived
+			stats = append(stats, rig.StatsOf(t, server))
 		}
+		seen.addRun(stats...)
 	})
-	t.Logf("the servers saw %d failovers, %d of them after a return to RDMA, and took %d bytes", failovers, repeats, checked)
-	if runs >= 100 {
-		assert.Greater(t, failovers, runs/2)
-		assert.Greater(t, repeats, runs/20)
-	}
+	t.Log(seen)
+	return seen
 }
 
 // randomBubble also returns a link, for when the connections have been made.
-func randomBubble(t *testing.T, r *rand.Rand) (*rig.Bubble, simdev.Link, soak.Limits) {
+func randomBubble(t *testing.T, clock *rig.Clock, r *rand.Rand) (*rig.Bubble, simdev.Link, soak.Limits) {
 	config := func() conn.Config {
 		return conn.Config{EagerLimit: oneOf(r, 0, 1, 2*KiB), MaxPinned: oneOf[int64](r, 0, 0, 160*KiB, 640*KiB)}
 	}
 	profile := oneOf(r, simdev.MLX5, simdev.QedrRoCE, simdev.QedrIWARP, simdev.QIB, simdev.IRDMA, simdev.CXGB4)()
 	profile.GrantedQPWR = oneOf(r, 0, 0, 4, 8)
-	b := rig.NewBubble(t, rig.NewFabric(t), profile, config(), config())
-	b.TCPLatency = oneOf(r, 0, hop, 20*time.Millisecond)
-	b.Fabric.SetRetryTime(oneOf(r, 50*time.Millisecond, 4*time.Second))
-	return b, oneOf(r, simdev.Link{}, simdev.Link{Latency: hop, Jitter: hop}, simdev.Link{Latency: 5 * time.Millisecond, BitsPerSecond: 1e7}),
-		soak.Limits{Bytes: oneOf(r, 4*KiB, 64*KiB, 64*KiB, 600*KiB), Pause: oneOf(r, time.Millisecond, 20*time.Second), Stall: time.Hour}
+	b := clock.NewBubble(t, rig.NewFabric(t), profile, config(), config())
+	b.TCPLatency = clock.Scale(oneOf(r, 0, hop, 20*time.Millisecond))
+	b.Fabric.SetRetryTime(clock.Scale(oneOf(r, 50*time.Millisecond, 4*time.Second)))
+	link := oneOf(r, simdev.Link{}, simdev.Link{Latency: hop, Jitter: hop}, simdev.Link{Latency: clock.Scale(5 * time.Millisecond), BitsPerSecond: 1e7})
+	return b, link, soak.Limits{
+		Bytes: oneOf(r, 4*KiB, 64*KiB, 64*KiB, 600*KiB),
+		Pause: clock.Scale(oneOf(r, time.Millisecond, 20*time.Second)),
+		Stall: clock.Limit(time.Hour),
+	}
 }
 
 // underFaults runs the jobs at once, and requires them all to succeed.
@@ -103,7 +139,7 @@ func misbehave(ctx context.Context, b *rig.Bubble, r *rand.Rand) {
 	wait := func(most time.Duration) {
 		select {
 		case <-ctx.Done():
-		case <-time.After(oneOf(r, soak.Size(r, most), time.Duration(r.Int64N(int64(most))))):
+		case <-time.After(b.Clock.Scale(oneOf(r, soak.Size(r, most), time.Duration(r.Int64N(int64(most)))))):
 		}
 	}
 	b.Fabric.BreakAfter(soak.Size(r, 200))

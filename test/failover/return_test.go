@@ -35,13 +35,20 @@ var pathFaults = []struct {
 }
 
 func TestRemovedDeviceIsLetGoWhileThePeerIsPaused(t *testing.T) {
-	rig.InBubble(t, simdev.QedrRoCE(), conn.Config{}, func(b *rig.Bubble) {
+	removeUnderAPausedPeer(t, rig.VirtualTime)
+}
+
+func removeUnderAPausedPeer(t *testing.T, clock *rig.Clock) {
+	clock.InBubble(t, simdev.QedrRoCE(), conn.Config{}, func(b *rig.Bubble) {
 		client, server := b.Connect(b.Client)
 		require.NoError(b, rig.Exchange(client, server, 200*KiB, 100*KiB))
 		b.Client.Pause(true)
 		require.NoError(b, testbed.Send(server, 1, 150*KiB, 150*KiB))
 		rig.RemoveServerDevice(b)
-		time.Sleep(100 * time.Millisecond)
+		clock.Settle(b, 100*time.Millisecond, func() bool {
+			live := b.Server.Sim.Live()
+			return live == simdev.Live{CMs: live.CMs}
+		})
 		live := b.Server.Sim.Live()
 		assert.Equal(b, simdev.Live{CMs: live.CMs}, live, "letting go must not wait for the peer")
 

@@ -123,11 +123,14 @@ func atInstant(fault func(*rig.Bubble)) breakage {
 	}
 }
 
-var breakages = []struct {
+// A namedBreakage is a breakage, and the device that it is tried on.
+type namedBreakage struct {
 	name    string
 	profile func() simdev.Profile
 	arrange breakage
-}{
+}
+
+var breakages = []namedBreakage{
 	{"request lost", simdev.MLX5, atRequest(false)},
 	{"request delivered", simdev.MLX5, atRequest(true)},
 	{"request lost on iWARP", simdev.CXGB4, atRequest(false)},
@@ -141,12 +144,22 @@ var breakages = []struct {
 	{"both devices removed", simdev.MLX5, atInstant(func(b *rig.Bubble) { rig.RemoveClientDevice(b); rig.RemoveServerDevice(b) })},
 }
 
+// paceLink gives the RDMA link its latency. Real time has none, because a timer
+// would outlast a spin.
+func paceLink(b *rig.Bubble) {
+	if b.Clock.IsReal() {
+		b.Fabric.SetRetryTime(hop)
+	} else {
+		b.Fabric.SetLink(simdev.Link{Latency: hop})
+	}
+}
+
 // atEveryStep plays the script once for each step of a breakage, and passes on the
 // errors. TCP is by turns faster and slower than RDMA, so that each link overtakes
 // the other.
-func atEveryStep(t *testing.T, profile simdev.Profile, cfg conn.Config, arrange breakage, check func(b *rig.Bubble, clientErr, serverErr error)) {
+func atEveryStep(t *testing.T, clock *rig.Clock, profile simdev.Profile, cfg conn.Config, arrange breakage, check func(b *rig.Bubble, clientErr, serverErr error)) {
 	for step, reached := 1, true; reached; step++ {
-		rig.InBubble(t, profile, cfg, func(b *rig.Bubble) {
+		clock.InBubble(t, profile, cfg, func(b *rig.Bubble) {
 			b.Cleanup(func() {
 				if b.Failed() {
 					b.Logf("at step %d", step)
@@ -154,7 +167,7 @@ func atEveryStep(t *testing.T, profile simdev.Profile, cfg conn.Config, arrange 
 			})
 			b.TCPLatency = time.Duration(step%3) * hop
 			client, server := b.Connect(b.Client)
-			b.Fabric.SetLink(simdev.Link{Latency: hop})
+			paceLink(b)
 			wasReached := arrange(b, step)
 			clientErr, serverErr := playScript(client, server)
 			reached = wasReached()
@@ -164,11 +177,13 @@ func atEveryStep(t *testing.T, profile simdev.Profile, cfg conn.Config, arrange 
 	}
 }
 
-func TestBreakAtEveryStepLosesNothing(t *testing.T) {
+func TestBreakAtEveryStepLosesNothing(t *testing.T) { breakStreams(t, rig.VirtualTime, breakages) }
+
+func breakStreams(t *testing.T, clock *rig.Clock, breakages []namedBreakage) {
 	for _, breakage := range breakages {
 		t.Run(breakage.name, func(t *testing.T) {
 			steps, failedOver := 0, 0
-			atEveryStep(t, breakage.profile(), scripted, breakage.arrange, func(b *rig.Bubble, clientErr, serverErr error) {
+			atEveryStep(t, clock, breakage.profile(), scripted, breakage.arrange, func(b *rig.Bubble, clientErr, serverErr error) {
 				require.NoError(b, errors.Join(clientErr, serverErr))
 				if steps++; b.Server.Stats().Total.Failovers > 0 {
 					failedOver++
@@ -181,11 +196,13 @@ func TestBreakAtEveryStepLosesNothing(t *testing.T) {
 	}
 }
 
-func TestBreakAtEveryStepUnderRequireRDMA(t *testing.T) {
+func TestBreakAtEveryStepUnderRequireRDMA(t *testing.T) { breakUnderRequireRDMA(t, rig.VirtualTime) }
+
+func breakUnderRequireRDMA(t *testing.T, clock *rig.Clock) {
 	cfg := scripted
 	cfg.Mode = conn.RequireRDMA
 	failures := 0
-	atEveryStep(t, simdev.MLX5(), cfg, atRequest(false), func(b *rig.Bubble, clientErr, serverErr error) {
+	atEveryStep(t, clock, simdev.MLX5(), cfg, atRequest(false), func(b *rig.Bubble, clientErr, serverErr error) {
 		for _, err := range []error{clientErr, serverErr} {
 			if err != nil {
 				failures++
@@ -200,9 +217,12 @@ func TestBreakAtEveryStepUnderRequireRDMA(t *testing.T) {
 }
 
 func TestKilledAtEveryStepIsNoCleanEnd(t *testing.T) {
+	killAtEveryStep(t, rig.VirtualTime, atInstant(func(b *rig.Bubble) { b.Server.Kill() }))
+}
+
+func killAtEveryStep(t *testing.T, clock *rig.Clock, kill breakage) {
 	resets := 0
-	kill := atInstant(func(b *rig.Bubble) { b.Server.Kill() })
-	atEveryStep(t, simdev.MLX5(), scripted, func(b *rig.Bubble, step int) func() bool {
+	atEveryStep(t, clock, simdev.MLX5(), scripted, func(b *rig.Bubble, step int) func() bool {
 		b.Fabric.BreakAfter(step % 2 * 9) // Every other run has failed over by the middle.
 		b.Fabric.SetRetryTime(hop)
 		return kill(b, step)

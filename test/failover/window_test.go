@@ -19,9 +19,11 @@ import (
 
 // Wherever the link breaks, atomics happen once, Get gives the right bytes, and a
 // Put has either landed or been reported.
-func TestBreakAtEveryStepKeepsWindowsExact(t *testing.T) {
+func TestBreakAtEveryStepKeepsWindowsExact(t *testing.T) { breakWindows(t, rig.VirtualTime, breakages) }
+
+func breakWindows(t *testing.T, clock *rig.Clock, breakages []namedBreakage) {
 	unknown := 0
-	breakMessagesAtEveryStep(t, func(r *rig.MessageRig, a, b *conn.MessageConn) func() {
+	breakMessagesAtEveryStep(t, clock, breakages, func(r *rig.MessageRig, a, b *conn.MessageConn) func() {
 		const n = 6 * KiB
 		memory, back := r.Kept(r.Server, 0, 8+2*n), r.Kept(r.Client, 0, n)
 		clear(memory.Bytes())
