@@ -19,8 +19,8 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// A cabled test is one guest's part in a test between two. Guest 1 listens.
-type cabled struct {
+// A guestEnd is one guest's part in a test between two. Guest 1 listens.
+type guestEnd struct {
 	*testing.T
 	host     int
 	link     testbed.GuestLink
@@ -30,18 +30,18 @@ type cabled struct {
 	listener net.Listener
 }
 
-// cabledPorts gives each test ports of its own, the same on both guests.
-var cabledPorts = 7600
+// twoHostPorts gives each test ports of its own, the same on both guests.
+var twoHostPorts = 7600
 
-func onEachCable(t *testing.T, cfg conn.Config, test func(*cabled)) {
+func onEachLink(t *testing.T, cfg conn.Config, test func(*guestEnd)) {
 	host := testbed.Host(t)
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		link, ok := testbed.LinkOf(device)
 		require.True(t, ok)
-		cabledPorts += 2
-		cfg.Device, cfg.RDMAPort = device, cabledPorts+1
-		c := &cabled{T: t, host: host, link: link, rdmaPort: cfg.RDMAPort, party: rig.NewParty(t, nil, cfg),
-			address: netip.AddrPortFrom(link.Addr(1), uint16(cabledPorts)).String()}
+		twoHostPorts += 2
+		cfg.Device, cfg.RDMAPort = device, twoHostPorts+1
+		c := &guestEnd{T: t, host: host, link: link, rdmaPort: cfg.RDMAPort, party: rig.NewParty(t, nil, cfg),
+			address: netip.AddrPortFrom(link.Addr(1), uint16(twoHostPorts)).String()}
 		if host == 1 {
 			var err error
 			c.listener, err = c.party.Listen("tcp", c.address)
@@ -54,7 +54,7 @@ func onEachCable(t *testing.T, cfg conn.Config, test func(*cabled)) {
 }
 
 // connect returns this guest's end of a new connection on RDMA.
-func (c *cabled) connect() (end net.Conn) {
+func (c *guestEnd) connect() (end net.Conn) {
 	var err error
 	if c.host == 1 {
 		end, err = c.listener.Accept()
@@ -67,7 +67,7 @@ func (c *cabled) connect() (end net.Conn) {
 }
 
 // inflict causes a fault on the given guest, until mend is called or the test ends.
-func (c *cabled) inflict(fault testbed.Fault, host int) (mend func()) {
+func (c *guestEnd) inflict(fault testbed.Fault, host int) (mend func()) {
 	if c.host != host {
 		return func() {}
 	}
@@ -87,7 +87,7 @@ type flow struct {
 	err                    error
 }
 
-func (c *cabled) startFlow(end net.Conn) *flow {
+func (c *guestEnd) startFlow(end net.Conn) *flow {
 	f := &flow{ended: make(chan struct{})}
 	go func() {
 		defer close(f.ended)
@@ -157,7 +157,7 @@ func (f *flow) stop(t testing.TB) {
 }
 
 // outlive inflicts a fault on the given guests in turn, under one flow.
-func (c *cabled) outlive(fault testbed.Fault, hosts []int, reasons ...conn.Reason) {
+func (c *guestEnd) outlive(fault testbed.Fault, hosts []int, reasons ...conn.Reason) {
 	end := c.connect()
 	f := c.startFlow(end)
 	for _, host := range hosts {
@@ -185,17 +185,17 @@ func (c *cabled) outlive(fault testbed.Fault, hosts []int, reasons ...conn.Reaso
 }
 
 func TestTwoHostsOutliveDroppedPackets(t *testing.T) {
-	onEachCable(t, conn.Config{}, func(c *cabled) { c.outlive(c.link.Drop(c.rdmaPort), []int{2}, conn.ReasonPath) })
+	onEachLink(t, conn.Config{}, func(c *guestEnd) { c.outlive(c.link.Drop(c.rdmaPort), []int{2}, conn.ReasonPath) })
 }
 
 // The path may fail before the kernel tells anybody of the removal.
 func TestTwoHostsOutliveADeletedDevice(t *testing.T) {
-	onEachCable(t, conn.Config{}, func(c *cabled) { c.outlive(c.link.Remove(), []int{1, 2}, conn.ReasonDevice, conn.ReasonPath) })
+	onEachLink(t, conn.Config{}, func(c *guestEnd) { c.outlive(c.link.Remove(), []int{1, 2}, conn.ReasonDevice, conn.ReasonPath) })
 }
 
 // Loss may end a queue pair, by several time-outs in a row, but no byte may suffer.
 func TestTwoHostsAtOnePercentLoss(t *testing.T) {
-	onEachCable(t, conn.Config{}, func(c *cabled) {
+	onEachLink(t, conn.Config{}, func(c *guestEnd) {
 		end := c.connect()
 		testbed.Meet(c, "connected")
 		c.inflict(c.link.Lose(), c.host)
@@ -217,7 +217,7 @@ func TestTwoHostsAtOnePercentLoss(t *testing.T) {
 
 func TestTwoHostsNoticeAVanishedHost(t *testing.T) {
 	const keepAlive = 4 * time.Second
-	onEachCable(t, conn.Config{KeepAlive: keepAlive}, func(c *cabled) {
+	onEachLink(t, conn.Config{KeepAlive: keepAlive}, func(c *guestEnd) {
 		idle, busy, moved := c.connect(), c.connect(), c.connect()
 		onTCP := c.startFlow(moved)
 		testbed.Meet(c, "connected")

@@ -123,7 +123,7 @@ func TestStarvedPeerIsNoSilentPath(t *testing.T) {
 		client, server := b.Connect(b.Client)
 		b.Server.Gate.Set(true)
 		time.AfterFunc(time.Minute, func() { b.Server.Gate.Set(false) })
-		time.Sleep(time.Second) // for an attendant to take the poller's place
+		time.Sleep(time.Second) // The background poller takes over meanwhile.
 		require.NoError(b, rig.OneWay(client, server, 100))
 		time.Sleep(time.Minute)
 		assert.Zero(b, rig.StatsOf(b, client).Failovers)

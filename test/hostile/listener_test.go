@@ -43,8 +43,8 @@ func TestSilentSocketsAreCappedAndTimedOut(t *testing.T) {
 		return line
 	}
 	rig.InBubble(t, simdev.MLX5(), rig.Strict, func(b *rig.Bubble) {
-		s := simulatedSiege(b)
-		s.withstand(func() {
+		s := simulatedServer(b)
+		s.besideHealthyTraffic(func() {
 			live, heap := b.Server.Sim.Live(), rig.LiveHeap()
 			crowd := make([]net.Conn, silentCrowd)
 			for i := range crowd {
@@ -97,11 +97,11 @@ func TestSilentSocketsDoNotHoldUpAccept(t *testing.T) {
 
 func TestDeviceSilentSocketsKeepNobodyOut(t *testing.T) {
 	// The device plays no part until a token comes back, so one will do.
-	s, count := deviceSiege(t, testbed.Devices(t)[0], rig.Strict), silentCrowd
+	s, count := deviceServer(t, testbed.Devices(t)[0], rig.Strict), silentCrowd
 	if testing.Short() {
 		count /= 10
 	}
-	s.withstand(func() {
+	s.besideHealthyTraffic(func() {
 		goroutines, pinned := runtime.NumGoroutine(), s.server.Stats().Pinned
 		for range count {
 			defer s.dial().Close()
@@ -121,12 +121,12 @@ func TestDeviceSilentSocketsKeepNobodyOut(t *testing.T) {
 // A rogue that returns its token and then stalls does pin memory, for a while.
 func TestHandshakeWithoutAVerdictIsTimedOut(t *testing.T) {
 	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
-		s := simulatedSiege(b)
-		s.withstand(func() {
+		s := simulatedServer(b)
+		s.besideHealthyTraffic(func() {
 			for _, proves := range []bool{false, true} {
 				r := s.greet()
-				require.NoError(b, r.knock(r.offer.Token))
-				require.NotNil(b, r.hear().Ready)
+				require.NoError(b, r.requestQueuePair(r.offer.Token))
+				require.NotNil(b, r.receiveLine().Ready)
 				if proves {
 					require.NoError(b, r.qp.Prove(r.ctx, true))
 				}

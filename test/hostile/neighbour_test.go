@@ -22,7 +22,7 @@ import (
 // not be held against another server.
 func TestRogueServerCannotKeepADiallerFromAnother(t *testing.T) {
 	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
-		stolen := *simulatedSiege(b).greet().offer
+		stolen := *simulatedServer(b).greet().offer
 		stolen.Token = make([]byte, wire.TokenSize)
 		for _, endpoint := range stolen.Endpoints {
 			offer := stolen
@@ -50,7 +50,7 @@ func (anotherHost) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127,
 func TestChatteringPeerCannotKeepALoan(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := rig.NewBubble(t, rig.NewFabric(t), simdev.MLX5(), conn.Config{}, rig.Tight)
-		s := simulatedSiege(b)
+		s := simulatedServer(b)
 		var rogues []*rogue
 		for range 4 {
 			r, _ := s.admit()

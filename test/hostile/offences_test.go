@@ -23,8 +23,8 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// A siege is a server with one healthy connection, which rogues must not harm.
-type siege struct {
+// A testServer has one healthy connection, which rogues must not harm.
+type testServer struct {
 	*testing.T
 	server    *conn.Transport
 	listener  net.Listener
@@ -35,8 +35,8 @@ type siege struct {
 	windows   bool // the device binds a key to a queue pair
 }
 
-func simulatedSiege(b *rig.Bubble) *siege {
-	return &siege{
+func simulatedServer(b *rig.Bubble) *testServer {
+	return &testServer{
 		T: b.T, server: b.Server.Transport, listener: b.Listener, windows: b.Profile.Windows,
 		rogueHost: rdma.NewHost(b.Fabric.NewHost(b.Profile)),
 		connect:   func() (_, _ net.Conn) { return b.Connect(b.Client) },
@@ -47,10 +47,10 @@ func simulatedSiege(b *rig.Bubble) *siege {
 	}
 }
 
-func deviceSiege(t *testing.T, device string, cfg conn.Config) *siege {
+func deviceServer(t *testing.T, device string, cfg conn.Config) *testServer {
 	r := rig.OnDevice(t, device, cfg)
 	address := r.Address()
-	return &siege{
+	return &testServer{
 		T: t, server: r.Server.Transport, listener: r.Listener, device: device, windows: strings.HasPrefix(device, "rxe"),
 		rogueHost: rdma.System().WithBudget(16 * MiB), connect: r.Pair,
 		dial: func() net.Conn {
@@ -61,10 +61,10 @@ func deviceSiege(t *testing.T, device string, cfg conn.Config) *siege {
 	}
 }
 
-func (s *siege) greet() *rogue { return newRogue(s.T, s.rogueHost, s.device, s.dial()) }
+func (s *testServer) greet() *rogue { return newRogue(s.T, s.rogueHost, s.device, s.dial()) }
 
 // admit returns a rogue that has behaved so far, and the server's end of it.
-func (s *siege) admit() (*rogue, net.Conn) {
+func (s *testServer) admit() (*rogue, net.Conn) {
 	r := s.greet().join()
 	victim, err := s.listener.Accept()
 	require.NoError(s, err)
@@ -74,8 +74,8 @@ func (s *siege) admit() (*rogue, net.Conn) {
 	return r, victim
 }
 
-// withstand runs misdeeds while the healthy connection is busy.
-func (s *siege) withstand(misdeeds func()) {
+// besideHealthyTraffic runs attacks while the healthy connection is busy.
+func (s *testServer) besideHealthyTraffic(attacks func()) {
 	client, server := s.connect()
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
@@ -91,7 +91,7 @@ func (s *siege) withstand(misdeeds func()) {
 			}
 		}
 	})
-	misdeeds()
+	attacks()
 	stop()
 	require.NoError(s, busy())
 	require.NoError(s, rig.Exchange(client, server, 64*KiB, 64*KiB))
@@ -102,9 +102,9 @@ func (s *siege) withstand(misdeeds func()) {
 	}
 }
 
-// rest reads what the victim has left, which must be the rogue's stream and fit
+// drain reads what the victim has left, which must be the rogue's stream and fit
 // in one window. It returns the error that follows.
-func (s *siege) rest(victim net.Conn) error {
+func (s *testServer) drain(victim net.Conn) error {
 	// Reading any sooner would open the window.
 	testbed.Eventually(s, "the connection has ended", func() bool {
 		_, err := victim.Write(nil)
@@ -135,11 +135,11 @@ func recordOffence(name, text string, records ...wire.Record) offence {
 	}}
 }
 
-// gravest also run with -short on real devices.
-var gravest = []offence{
+// majorOffences also run with -short on real devices.
+var majorOffences = []offence{
 	{"past its credits", "without a credit", func(r *rogue, _ net.Conn) {
 		// Once the server has spent its own credits it can give no more.
-		r.hoarding = true
+		r.withholdsCredits = true
 		var last wire.Header
 		for r.received < rogueSlots || r.credits.Room() > 0 {
 			require.NoError(r, r.until(func() bool { return r.received == rogueSlots || r.credits.Room() > 0 }))
@@ -170,7 +170,7 @@ var gravest = []offence{
 	}},
 }
 
-var lesser = []offence{
+var minorOffences = []offence{
 	{"past its window by rendezvous", "in the window", func(r *rogue, _ net.Conn) {
 		r.borrow(MiB)
 		_ = r.send(wire.OpWritten, wire.AppendCount(nil, 256*KiB+1))
@@ -217,25 +217,26 @@ var lesser = []offence{
 	recordOffence("an empty handshake line", "EOF", wire.Record{Type: wire.Handshake}),
 }
 
-func (s *siege) punish(offences []offence) {
+func (s *testServer) expectProtocolErrors(offences []offence) {
 	for _, offence := range offences {
 		r, victim := s.admit()
 		offence.commit(r, victim)
-		err := s.rest(victim)
+		err := s.drain(victim)
 		assert.ErrorIs(s, err, syscall.EPROTO, offence.name)
 		assert.ErrorContains(s, err, offence.text, offence.name)
 		r.hangUp()
 	}
 }
 
-// misdeeds need more than one rogue, or end otherwise than in a protocol error.
-var misdeeds = []struct {
+// attacks need more than one rogue, or end otherwise than in a protocol error.
+var attacks = []struct {
 	name   string
-	commit func(*siege)
+	commit func(*testServer)
 }{
-	{"offences", func(s *siege) {
-		if s.punish(gravest); s.device == "" || !testing.Short() {
-			s.punish(lesser)
+	{"offences", func(s *testServer) {
+		s.expectProtocolErrors(majorOffences)
+		if s.device == "" || !testing.Short() {
+			s.expectProtocolErrors(minorOffences)
 		}
 	}},
 	{"flood", floodPastCredits},
@@ -247,14 +248,14 @@ var misdeeds = []struct {
 
 func TestRoguesHarmNobodyElse(t *testing.T) {
 	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.CXGB4()} {
-		for _, misdeed := range misdeeds {
-			t.Run(profile.Name+"/"+misdeed.name, func(t *testing.T) {
+		for _, attack := range attacks {
+			t.Run(profile.Name+"/"+attack.name, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
 					fabric := simdev.NewFabric()
-					s := simulatedSiege(rig.NewBubble(t, fabric, profile, conn.Config{}, conn.Config{}))
-					s.withstand(func() { misdeed.commit(s) })
+					s := simulatedServer(rig.NewBubble(t, fabric, profile, conn.Config{}, conn.Config{}))
+					s.besideHealthyTraffic(func() { attack.commit(s) })
 					for _, violation := range fabric.Violations() {
-						assert.Equal(t, "flood", misdeed.name, violation)
+						assert.Equal(t, "flood", attack.name, violation)
 						assert.Contains(t, violation, "found no receive")
 					}
 				})
@@ -265,19 +266,19 @@ func TestRoguesHarmNobodyElse(t *testing.T) {
 
 func TestDeviceRoguesHarmNobodyElse(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		for _, misdeed := range misdeeds {
-			t.Run(misdeed.name, func(t *testing.T) {
-				s := deviceSiege(t, device, conn.Config{})
-				s.withstand(func() { misdeed.commit(s) })
+		for _, attack := range attacks {
+			t.Run(attack.name, func(t *testing.T) {
+				s := deviceServer(t, device, conn.Config{})
+				s.besideHealthyTraffic(func() { attack.commit(s) })
 			})
 		}
 	})
 }
 
 // Either the server sees a frame too many, or the device finds no receive for it.
-func floodPastCredits(s *siege) {
+func floodPastCredits(s *testServer) {
 	r, victim := s.admit()
-	r.hoarding = true
+	r.withholdsCredits = true
 	var err error
 	for i := 0; err == nil; i++ {
 		require.Less(s, i, 1000)
@@ -285,13 +286,13 @@ func floodPastCredits(s *siege) {
 		err = r.sendRaw(h, r.next(1))
 	}
 	r.hangUp()
-	assert.Error(s, s.rest(victim))
+	assert.Error(s, s.drain(victim))
 	assert.LessOrEqual(s, rig.StatsOf(s, victim).BytesReceived, int64(16))
 }
 
-func misuseTokens(s *siege) {
+func misuseTokens(s *testServer) {
 	refused := func(r *rogue, token []byte, what string) {
-		assert.ErrorIs(s, r.knock(token), rdma.ErrRejected, what)
+		assert.ErrorIs(s, r.requestQueuePair(token), rdma.ErrRejected, what)
 		r.dropQueuePair()
 	}
 	thief, pinned := s.greet(), s.server.Stats().Pinned
@@ -302,8 +303,8 @@ func misuseTokens(s *siege) {
 
 	// Its owner has used it, but is still in the handshake.
 	owner := s.greet()
-	require.NoError(s, owner.knock(owner.offer.Token))
-	require.NotNil(s, owner.hear().Ready)
+	require.NoError(s, owner.requestQueuePair(owner.offer.Token))
+	require.NotNil(s, owner.receiveLine().Ready)
 	refused(thief, owner.offer.Token, "a token in use")
 	require.NoError(s, owner.qp.Prove(owner.ctx, true))
 
@@ -313,8 +314,8 @@ func misuseTokens(s *siege) {
 	require.NoError(s, testbed.Expect(victim, rogueSeed, 1))
 
 	quitter := s.greet()
-	quitter.say(wire.Line{Verdict: &wire.Verdict{Refusal: &wire.Reason{Code: "path"}}})
-	require.NotNil(s, quitter.hear().Verdict)
+	quitter.sendLine(wire.Line{Verdict: &wire.Verdict{Refusal: &wire.Reason{Code: "path"}}})
+	require.NotNil(s, quitter.receiveLine().Verdict)
 	_, err := s.listener.Accept()
 	require.NoError(s, err)
 	refused(thief, quitter.offer.Token, "the token of a handshake that is over")
@@ -329,7 +330,7 @@ func refusedWrite(r *rogue, err error) {
 	require.Error(r, err)
 }
 
-func useStaleKeys(s *siege) {
+func useStaleKeys(s *testServer) {
 	junk := make([]byte, 4*KiB)
 	r, victim := s.admit()
 	returned := r.borrow(100 * KiB)
@@ -345,11 +346,11 @@ func useStaleKeys(s *siege) {
 	require.NoError(s, next.write(lent, data))
 	refusedWrite(r, r.write(returned, junk))
 	r.hangUp()
-	assert.Error(s, s.rest(victim))
+	assert.Error(s, s.drain(victim))
 	next.commit(len(data), nextVictim)
 
 	next.hangUp()
-	assert.Error(s, s.rest(nextVictim))
+	assert.Error(s, s.drain(nextVictim))
 	late, _ := s.admit()
 	late.sync()
 	refusedWrite(late, late.write(lent, junk))
@@ -364,7 +365,7 @@ func (r *rogue) commit(n int, victim net.Conn) {
 
 // Without windows, a key is good for whoever knows it: docs/security.md says so.
 // It must still open no more than its target.
-func useAnothersKey(s *siege) {
+func useAnothersKey(s *testServer) {
 	owner, victim := s.admit()
 	target := owner.borrow(100 * KiB)
 	data := owner.next(4 * KiB)
@@ -383,7 +384,7 @@ func useAnothersKey(s *siege) {
 }
 
 // Every probe asks for an answer, and the rogue reads none.
-func askAndNeverListen(s *siege) {
+func askAndNeverListen(s *testServer) {
 	r, victim := s.admit()
 	var probes []byte
 	for range 1000 {
@@ -404,7 +405,7 @@ func askAndNeverListen(s *siege) {
 func TestPayloadWithAFalseAcknowledgementEndsTheRead(t *testing.T) {
 	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		for _, onTCP := range []bool{false, true} {
-			r, victim := simulatedSiege(b).admit()
+			r, victim := simulatedServer(b).admit()
 			if onTCP {
 				r.failOver()
 				require.NoError(b, r.record(wire.Record{Type: wire.Data, Ack: 99}, r.next(1)))

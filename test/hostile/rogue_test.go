@@ -42,13 +42,13 @@ type rogue struct {
 	done     bool
 	failure  atomic.Pointer[error]
 
-	credits  eager.Credits
-	hoarding bool // it gives no credits
-	stream   *testbed.Stream
-	acked    uint64
-	limit    uint64
-	target   *rendezvous.Target
-	recalled bool
+	credits          eager.Credits
+	withholdsCredits bool
+	stream           *testbed.Stream
+	acked            uint64
+	limit            uint64
+	target           *rendezvous.Target
+	recalled         bool
 
 	hangUp func()
 }
@@ -70,18 +70,18 @@ func newRogue(tb testing.TB, host *rdma.Host, device string, socket net.Conn) *r
 	tb.Cleanup(r.hangUp)
 	require.NoError(tb, socket.SetDeadline(time.Now().Add(testbed.Patience)))
 
-	r.say(wire.Line{Hello: &wire.Hello{
+	r.sendLine(wire.Line{Hello: &wire.Hello{
 		Terms: wire.Terms{Version: wire.Version, Window: MiB}, Kind: wire.KindStream, From: handshake.AddrPort(socket.LocalAddr()),
 	}})
-	r.offer = r.hear().Offer
+	r.offer = r.receiveLine().Offer
 	require.NotEmpty(tb, r.offer.Endpoints, "%+v", r.offer.Refusal)
 	r.limit = uint64(r.offer.Window)
 	return r
 }
 
-func (r *rogue) say(line wire.Line) { require.NoError(r, r.lines.Send(&line)) }
+func (r *rogue) sendLine(line wire.Line) { require.NoError(r, r.lines.Send(&line)) }
 
-func (r *rogue) hear() *wire.Line {
+func (r *rogue) receiveLine() *wire.Line {
 	line, err := r.lines.Receive()
 	require.NoError(r, err)
 	return line
@@ -100,8 +100,8 @@ func (r *rogue) dropQueuePair() {
 	r.qp, r.in, r.out = nil, nil, nil
 }
 
-// knock asks for a queue pair with the given token.
-func (r *rogue) knock(token []byte) error {
+// requestQueuePair connects a new queue pair with the given token.
+func (r *rogue) requestQueuePair(token []byte) error {
 	r.dropQueuePair()
 	to := r.offer.Endpoints[0]
 	var err error
@@ -113,8 +113,8 @@ func (r *rogue) knock(token []byte) error {
 
 // join finishes the handshake honestly.
 func (r *rogue) join() *rogue {
-	require.NoError(r, r.knock(r.offer.Token))
-	require.NotNil(r, r.hear().Ready)
+	require.NoError(r, r.requestQueuePair(r.offer.Token))
+	require.NotNil(r, r.receiveLine().Ready)
 	require.NoError(r, r.qp.Prove(r.ctx, true))
 
 	var err error
@@ -125,8 +125,8 @@ func (r *rogue) join() *rogue {
 	for slot := range rogueSlots {
 		require.NoError(r, r.expect(slot))
 	}
-	r.say(wire.Line{Verdict: &wire.Verdict{}})
-	require.Equal(r, &wire.Verdict{}, r.hear().Verdict)
+	r.sendLine(wire.Line{Verdict: &wire.Verdict{}})
+	require.Equal(r, &wire.Verdict{}, r.receiveLine().Verdict)
 
 	r.qp.OnFailure(func(err error) { r.failure.Store(&err) })
 	return r
@@ -178,7 +178,7 @@ func (r *rogue) arrived(c rdma.Completion) error {
 	case wire.OpRecall:
 		r.recalled = true
 	}
-	if !r.hoarding {
+	if !r.withholdsCredits {
 		r.credits.Posted(rogueSlotSize)
 	}
 	return r.expect(slot)

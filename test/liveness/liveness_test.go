@@ -18,8 +18,8 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-// whereabouts are the places that a stream which began on RDMA can be in.
-var whereabouts = map[string]func(b *rig.Bubble, client, server net.Conn){
+// pathStates put a stream that began on RDMA into each state that its path can have.
+var pathStates = map[string]func(b *rig.Bubble, client, server net.Conn){
 	"on RDMA": func(*rig.Bubble, net.Conn, net.Conn) {},
 	"after a failover": func(b *rig.Bubble, client, server net.Conn) {
 		rig.RemoveClientDevice(b)
@@ -33,8 +33,8 @@ var whereabouts = map[string]func(b *rig.Bubble, client, server net.Conn){
 	},
 }
 
-func everywhere(t *testing.T, test func(b *rig.Bubble, client, server net.Conn)) {
-	for name, move := range whereabouts {
+func inEachPathState(t *testing.T, test func(b *rig.Bubble, client, server net.Conn)) {
+	for name, move := range pathStates {
 		t.Run(name, func(t *testing.T) {
 			rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 				client, server := b.Connect(b.Client)
@@ -46,7 +46,7 @@ func everywhere(t *testing.T, test func(b *rig.Bubble, client, server net.Conn))
 }
 
 func TestKilledPeerIsNoticedAtOnceAndIsNoCleanEnd(t *testing.T) {
-	everywhere(t, func(b *rig.Bubble, client, server net.Conn) {
+	inEachPathState(t, func(b *rig.Bubble, client, server net.Conn) {
 		require.NoError(b, testbed.Send(client, 1, 100*KiB, 60*KiB))
 		blocked := rig.Start(func() error { return testbed.Send(server, 2, MiB, MiB) })
 		time.Sleep(time.Second)
@@ -79,7 +79,7 @@ func TestFinThatOvertookLostBytesIsNoCleanEnd(t *testing.T) {
 }
 
 func TestPausedPeerKeepsItsConnection(t *testing.T) {
-	everywhere(t, func(b *rig.Bubble, client, server net.Conn) {
+	inEachPathState(t, func(b *rig.Bubble, client, server net.Conn) {
 		require.NoError(b, rig.Exchange(client, server, 100*KiB, 100*KiB))
 		was := rig.InfoOf(b, server).RDMA
 		failovers := rig.StatsOf(b, server).Failovers
@@ -137,7 +137,7 @@ func TestBusyConnectionNoticesASilentPath(t *testing.T) {
 }
 
 func TestCloseGivesUpAfterASecondAndDeliveryGoesOn(t *testing.T) {
-	everywhere(t, func(b *rig.Bubble, client, server net.Conn) {
+	inEachPathState(t, func(b *rig.Bubble, client, server net.Conn) {
 		b.Server.Pause(true)
 		require.NoError(b, testbed.Send(client, 1, 200*KiB, 100*KiB))
 		began := time.Now()
@@ -155,7 +155,7 @@ func TestCloseGivesUpAfterASecondAndDeliveryGoesOn(t *testing.T) {
 }
 
 func TestDeliveryAfterCloseIsBounded(t *testing.T) {
-	everywhere(t, func(b *rig.Bubble, client, server net.Conn) {
+	inEachPathState(t, func(b *rig.Bubble, client, server net.Conn) {
 		b.Server.Pause(true)
 		require.NoError(b, testbed.Send(client, 1, 200*KiB, 100*KiB))
 		require.Error(b, client.Close())

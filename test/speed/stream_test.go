@@ -128,7 +128,7 @@ func BenchmarkDeviceMessageIsWaiting(b *testing.B) {
 			for b.Loop() {
 				_, err := from.Write(buffer)
 				require.NoError(b, err)
-				// A Sleep would last a millisecond, and an attendant would take the message.
+				// A Sleep would last a millisecond, and the background poller would take the message.
 				for sent := time.Now(); time.Since(sent) < 100*time.Microsecond; {
 					runtime.Gosched()
 				}
