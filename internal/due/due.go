@@ -9,8 +9,12 @@ package due
 type Work uint16
 
 const (
+	// Transmit is marked when the link in use may have something new to send: payload,
+	// a report, or a frame of its own.
+	Transmit Work = 1 << iota
+
 	// WakeReader is marked when a Read or a Receive may be able to go on.
-	WakeReader Work = 1 << iota
+	WakeReader
 
 	// WakeWriter is marked when a Write or a Send may be able to go on.
 	WakeWriter

@@ -18,9 +18,8 @@ type Bytes struct {
 	writing sync.Mutex // It keeps a Write that waits from being overtaken, and is taken before e.mu.
 	writeBy deadline
 
-	reader  *stream.Reader
-	reading bool
-	readBy  deadline
+	reader *stream.Reader
+	readBy deadline
 }
 
 func newBytes(e *Engine) *Bytes {
@@ -53,40 +52,16 @@ func (b *Bytes) clearDeadlines() {
 // Read is that of a [net.Conn].
 func (b *Bytes) Read(p []byte) (int, error) {
 	b.e.mu.Lock()
-	b.beginRead()
 	n, err := b.read(p)
-	b.endRead()
 	b.e.unlock()
 	return n, err
 }
 
-// beginRead waits for the Read that is under way. Whatever ends that one, such as a
-// deadline, then ends this one too.
-func (b *Bytes) beginRead() {
-	if b.reading {
-		b.queueForRead()
-	}
-	b.reading = true
-}
-
-func (b *Bytes) queueForRead() {
-	c := &b.e.callers
-	w := c.join(&c.queuedReaders)
-	for b.reading {
-		b.e.wait(context.Background(), w)
-	}
-	c.leave(w)
-}
-
-func (b *Bytes) endRead() {
-	b.reading = false
-	if next := b.e.callers.queuedReaders.Front(); next != nil {
-		next.Value.Wake()
-	}
-}
-
 func (b *Bytes) read(p []byte) (n int, err error) {
 	e, r := b.e, b.reader
+	if r.Reading() {
+		b.awaitTurnToRead()
+	}
 	if len(p) == 0 && !e.stream.End.Closed() {
 		return 0, nil // So it is on TCP, whatever the deadline.
 	}
@@ -94,22 +69,34 @@ func (b *Bytes) read(p []byte) (n int, err error) {
 		return 0, err
 	}
 	r.Begin(p)
-	if r.Room() > 0 && e.link != nil && e.link.Backlog() {
+	if room := r.Room(); room > 0 && room < len(p) && e.link != nil && e.link.Backlog() {
 		e.link.Process(true)
 	}
-	for r.Room() == len(p) {
-		err = b.readError()
+	for r.Room() == len(p) && err == nil {
+		err = e.stream.EndOfInput()
 		if err == nil {
-			err = e.stream.EndOfInput()
+			e.wait(context.Background(), &e.callers.reader)
 		}
-		if err != nil {
-			break
+		if err == nil && r.Room() == len(p) {
+			err = b.readError()
 		}
-		e.wait(context.Background(), &e.callers.reader)
 	}
 	n = len(p) - r.Room()
 	r.End()
+	e.callers.wakeNextReader()
 	return n, err
+}
+
+// awaitTurnToRead waits for the Read that is under way. Whatever ends that one, such
+// as a deadline, then ends this one too.
+func (b *Bytes) awaitTurnToRead() {
+	c := &b.e.callers
+	w := c.join(&c.queuedReaders)
+	for b.reader.Reading() {
+		b.e.wait(context.Background(), w)
+	}
+	c.leave(w)
+	c.wakeNextReader() // This Read may return without ever beginning.
 }
 
 func (b *Bytes) readError() error {

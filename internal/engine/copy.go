@@ -34,8 +34,9 @@ func (b *Bytes) CopyTo(w io.Writer) (total int64, readErr, writeErr error) {
 func (b *Bytes) readChunk() (*stream.Chunk, []byte, error) {
 	b.e.mu.Lock()
 	defer b.e.unlock()
-	b.beginRead()
-	defer b.endRead()
+	if b.reader.Reading() {
+		b.awaitTurnToRead()
+	}
 	if b.readError() == nil {
 		if c, p := b.reader.TakeChunk(); c != nil {
 			return c, p, nil

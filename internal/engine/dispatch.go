@@ -9,7 +9,8 @@ import (
 // unlock does the work that is due, sees that somebody will poll, and unlocks.
 func (e *Engine) unlock() {
 	e.dispatch()
-	if e.pollable() {
+	// Usually the sweeper is watching already, and neither a caller nor payload is waiting.
+	if !e.poller.Swept() || e.callers.asleep > 0 || e.stream.Out.Sent() != e.stream.Out.Written() {
 		e.ensurePoller()
 	}
 	e.mu.Unlock()
@@ -22,11 +23,17 @@ func (e *Engine) locked(f func()) {
 	f()
 }
 
-// dispatch transmits, and does the work that the layers have marked.
+// dispatch does the work that the layers have marked.
 func (e *Engine) dispatch() {
-	// These come before transmitting, which may itself cause them.
+	if e.due.Has(^e.timer.covers) {
+		e.doWork()
+	}
+}
+
+func (e *Engine) doWork() {
+	// An ending comes before transmitting, which may itself cause one.
 	const endings = due.LinkFailed | due.StreamEnded
-	for again := true; again; again = e.due.Has(endings) {
+	for e.due.Has(endings | due.Transmit) {
 		if e.due.Has(endings) {
 			e.followEndings()
 		}
@@ -36,16 +43,17 @@ func (e *Engine) dispatch() {
 		if e.carrier != nil {
 			e.carrier.Transmit()
 		}
+		e.due.Take(due.Transmit)
 	}
 
-	work := e.due.Take(^endings)
-	if work&due.Tick != 0 && !e.timer.ackTimerArmed {
+	work := e.due.Take(^e.timer.covers)
+	if work&due.Tick != 0 {
 		e.armAckTimer()
 	}
 	if work&due.WriteSocket != 0 && e.tcp.HasRecords() {
 		e.startSocketWriter()
 	}
-	if e.callers.waiting > 0 && work != 0 {
+	if e.callers.waiting > 0 {
 		e.wakeCallers(work)
 	}
 }

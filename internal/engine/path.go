@@ -56,6 +56,7 @@ func (e *Engine) act(todo path.Action) {
 
 // followPath gives the payload to the link that the path's state names.
 func (e *Engine) followPath() {
+	e.due.Mark(due.Transmit)
 	e.active, e.carrier, e.tcp.Role = nil, nil, tcp.ControlOnly
 	switch e.path.State() {
 	case path.Active:

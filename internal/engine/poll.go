@@ -25,13 +25,16 @@ func (e *Engine) poll(mode progress.Mode) {
 		e.mu.Lock()
 		e.poller.End()
 	}
-	l.Process(e.Bytes != nil && e.Bytes.reader.Room() > 0)
+	l.Process(e.readWaiting())
+	e.due.Mark(due.Transmit) // The link may have got credit, or things to answer.
 	if e.active == nil {
 		e.due.Mark(due.WakeAll) // The link has stopped, and its teardown waits for its poller.
 	} else if answersProbe {
 		e.act(e.path.Polled())
 	}
 }
+
+func (e *Engine) readWaiting() bool { return e.Bytes != nil && e.Bytes.reader.Room() > 0 }
 
 // transmitAndPoll is for a writer. If credits have run out it looks once for more,
 // which is cheaper than starting the background poller.
@@ -42,9 +45,10 @@ func (e *Engine) transmitAndPoll() {
 	}
 }
 
-// ensurePoller sees that somebody will take the role, which is free.
+// ensurePoller sees that somebody will take the role, if it is free.
 func (e *Engine) ensurePoller() {
 	switch {
+	case !e.pollable():
 	case e.callers.resuming > 0: // That caller will wait, or else unlock, and so come here.
 	case e.callers.asleep > 0:
 		e.callers.wakeOne()

@@ -3,6 +3,7 @@ package engine
 import (
 	"time"
 
+	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/path"
 )
 
@@ -18,12 +19,12 @@ const (
 // timer gives the layers their ticks. It runs only while something is in flight or on loan.
 type timer struct {
 	*time.Timer
-	ackTimerArmed bool // The timer fires within ackDelay.
-	lastSlowTick  time.Time
+	covers       due.Work // This is due.Tick while the timer will fire within ackDelay.
+	lastSlowTick time.Time
 }
 
 func (e *Engine) armAckTimer() {
-	e.timer.ackTimerArmed = true
+	e.timer.covers = due.Tick
 	e.tickIn(ackDelay)
 }
 
@@ -41,7 +42,8 @@ func (e *Engine) tickIn(d time.Duration) {
 func (e *Engine) tick() {
 	e.mu.Lock()
 	defer e.unlock()
-	e.timer.ackTimerArmed = false
+	e.timer.covers = 0
+	e.due.Take(due.Tick)
 	e.stream.Tick()
 	now := time.Now()
 	if now.Sub(e.timer.lastSlowTick) >= slowTick {
@@ -49,7 +51,7 @@ func (e *Engine) tick() {
 		e.tickSlowly()
 	}
 	e.dispatch()
-	if !e.timer.ackTimerArmed && e.needsSlowTicks() {
+	if e.timer.covers == 0 && e.needsSlowTicks() {
 		e.tickIn(slowTick - now.Sub(e.timer.lastSlowTick))
 	}
 }

@@ -160,6 +160,12 @@ func (c *callers) all(yield func(*waiter) bool) {
 	}
 }
 
+func (c *callers) wakeNextReader() {
+	if next := c.queuedReaders.Front(); next != nil {
+		next.Value.Wake()
+	}
+}
+
 func (c *callers) wakeAll() {
 	for w := range c.all {
 		w.Wake()

@@ -12,7 +12,7 @@ import (
 // A Link is what every link does while it carries the payload.
 type Link interface {
 	// Transmit sends what flow control allows of the stream's bytes and reports. It
-	// is called whenever the engine unlocks, so it must be cheap when there are none.
+	// is called after Attach, Process and SlowTick, and whenever [due.Transmit] is marked.
 	Transmit()
 
 	// NeedsTicks reports whether SlowTick has anything to look after.

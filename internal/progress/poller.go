@@ -45,6 +45,9 @@ type Poller struct {
 // Polling reports whether a goroutine has the role.
 func (p *Poller) Polling() bool { return p.source != nil }
 
+// Swept reports whether the connection is on the sweeper's list.
+func (p *Poller) Swept() bool { return p.swept }
+
 // InBackground reports whether the background poller is running.
 func (p *Poller) InBackground() bool { return p.background }
 
@@ -71,10 +74,14 @@ func (p *Poller) Poll(mode Mode, policy SpinPolicy) {
 // End gives the role up.
 func (p *Poller) End() {
 	if p.interrupted.Load() {
-		p.interrupted.Store(false)
-		p.source.Resume()
+		p.resume()
 	}
 	p.source = nil
+}
+
+func (p *Poller) resume() {
+	p.interrupted.Store(false)
+	p.source.Resume()
 }
 
 // Interrupt makes the goroutine that is polling, if there is one, return.

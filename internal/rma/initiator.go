@@ -44,6 +44,7 @@ func (in *Initiator) Submit(r *Request, caller due.Caller) *Operation {
 		op.useWords()
 	}
 	in.waiting.Push(&op.node)
+	in.conn.due.Mark(due.Transmit)
 	in.startWaiting()
 	return op
 }
@@ -140,7 +141,7 @@ func (in *Initiator) finishDone() {
 		n.Remove()
 		op.state = finished
 		in.finished++
-		in.conn.due.Mark(due.WakeFlushers)
+		in.conn.due.Mark(due.Transmit | due.WakeFlushers)
 
 		op.request.Part.Release()
 		if op.window != nil {

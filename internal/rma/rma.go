@@ -95,7 +95,7 @@ func (c *Conn) LinkEnded(cause error) {
 	c.Initiator.deviceLost(cause)
 }
 
-// Advance starts whatever can be started now.
+// Advance starts whatever can be started now. It is called before the link transmits.
 func (c *Conn) Advance() {
 	if c.Target.unkeyed.Len() > 0 {
 		c.Target.sendKeys()

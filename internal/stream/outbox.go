@@ -86,6 +86,7 @@ func (o *Outbox) Append(p []byte, large bool) {
 func (o *Outbox) AppendChunk(c *Chunk) {
 	o.add(c, o.window.Written())
 	o.window.Write(len(c.Data))
+	o.due.Mark(due.Transmit)
 }
 
 // AppendPart appends the application's buffer without copying it, and retains it
@@ -115,7 +116,10 @@ func (o *Outbox) AppendSent(p []byte) {
 }
 
 // AskAck asks the peer to acknowledge all that has been appended, without delay.
-func (o *Outbox) AskAck() { o.window.AskAck() }
+func (o *Outbox) AskAck() {
+	o.window.AskAck()
+	o.due.Mark(due.Transmit)
+}
 
 func (o *Outbox) lending() bool { return o.Lender != nil && o.Lender.Lends() }
 
@@ -150,6 +154,7 @@ func (o *Outbox) copyIn(p []byte, inLoan bool) int {
 	}
 	n := o.chunks.tail.Fill(p)
 	o.window.Write(n)
+	o.due.Mark(due.Transmit)
 	return n
 }
 
@@ -200,17 +205,14 @@ func (o *Outbox) Send(payload []byte) {
 // SentFromChunk counts n bytes as sent, which a link reads from their chunk itself.
 func (o *Outbox) SentFromChunk(n int) { o.window.Send(n) }
 
-// acknowledged frees what the peer's newest acknowledgement covers.
-func (o *Outbox) acknowledged() {
-	c, acked := o.chunks.head, o.window.Acked()
-	switch {
-	case c == nil || c.end() > acked:
-	case c.next == nil && c.home == &smallChunks:
-		// A pingpong would free this chunk only to take it again. The next tick frees it.
-		c.start, c.Data = acked, c.Data[:0]
-	default:
-		o.drop(acked)
+// reuse empties the oldest chunk, which ends at offset, if it is small and the only one.
+// A pingpong would free it only to take it again. The next tick frees it.
+func (o *Outbox) reuse(c *Chunk, offset uint64) bool {
+	if c.next != nil || c.home != &smallChunks {
+		return false
 	}
+	c.start, c.Data = offset, c.Data[:0]
+	return true
 }
 
 // drop frees the chunks that end at or before offset.
@@ -235,7 +237,7 @@ func (o *Outbox) Rewind(offset uint64) error {
 	}
 	o.drop(offset)
 	o.cursor = o.chunks.head
-	o.due.Mark(due.WakeWriter | due.WakeAckWaiters)
+	o.due.Mark(due.Transmit | due.WakeWriter | due.WakeAckWaiters)
 	return nil
 }
 
@@ -255,7 +257,7 @@ func (o *Outbox) ReturnLoans() {
 		o.add(&Chunk{Data: slices.Clone(c.Data), refs: 1}, c.start)
 		c.Release()
 	}
-	o.due.Mark(due.WakeWriter)
+	o.due.Mark(due.Transmit | due.WakeWriter)
 }
 
 // LinkEnded forgets all that held only on the link that has ended: its memory, and

@@ -20,16 +20,23 @@ func NewReader(s *Stream) *Reader {
 	return r
 }
 
-// Begin starts a Read into p with the bytes that are stored. Until [Reader.End],
+// Begin starts a Read into p, which is not empty, with the bytes that are stored. Until [Reader.End],
 // those that arrive go there too.
 func (r *Reader) Begin(p []byte) {
 	r.inbox.Room = p
 	if r.inbox.stored.head != nil {
-		n := r.inbox.Take(p)
-		r.stream.Consumed(n)
-		r.inbox.Room = p[n:]
+		r.takeStored()
 	}
 }
+
+func (r *Reader) takeStored() {
+	n := r.inbox.Take(r.inbox.Room)
+	r.stream.Consumed(n)
+	r.inbox.Room = r.inbox.Room[n:]
+}
+
+// Reading reports whether a Read has begun and not ended.
+func (r *Reader) Reading() bool { return r.inbox.Room != nil }
 
 // Room returns how many more bytes the Read under way can take.
 func (r *Reader) Room() int { return len(r.inbox.Room) }
@@ -51,17 +58,30 @@ func (r *Reader) TakeChunk() (c *Chunk, unread []byte) {
 
 // Consume implements [Consumer].
 func (r *Reader) Consume(p []byte, mayLeave bool) (left []byte, err error) {
+	s, room := r.stream, r.inbox.Room
+	if len(p) > len(room) || s.End.Closed() {
+		return r.overflow(p, mayLeave), nil
+	}
+	r.inbox.Room = room[len(p):]
+	s.Consumed(len(p))
+	s.due.Mark(due.WakeReader)
+	copy(room, p)
+	return nil, nil
+}
+
+// overflow is Consume for bytes that a waiting Read cannot take all of.
+func (r *Reader) overflow(p []byte, mayLeave bool) (left []byte) {
 	if r.stream.End.Closed() {
-		return nil, nil
+		return nil
 	}
 	n := r.inbox.Hand(p)
 	r.stream.Consumed(n)
 	r.stream.due.Mark(due.WakeReader)
-	if n == len(p) || mayLeave {
-		return p[n:], nil
+	if mayLeave {
+		return p[n:]
 	}
 	r.inbox.Store(p[n:])
-	return nil, nil
+	return nil
 }
 
 // ConsumePlaced implements [Consumer]. A Reader never names a place.

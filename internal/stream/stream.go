@@ -83,18 +83,22 @@ func (s *Stream) Arrived(n int, flags wire.Flags, ack, limit uint64) error {
 	if err := s.window.Receive(n); err != nil {
 		return err
 	}
-	acked, oldLimit := s.window.Acked(), s.window.Limit()
+	work := due.Transmit
+	if n > 0 {
+		work |= due.Tick
+	}
+	if limit > s.window.Limit() {
+		work |= due.WakeWriter
+	}
+	if ack > s.window.Acked() {
+		work |= due.WakeWriter | due.WakeAckWaiters
+	}
+	s.due.Mark(work)
 	if err := s.window.Reported(eager.Report{Ack: ack, Limit: limit, AckNow: flags.Has(wire.AckNow)}); err != nil {
 		return err
 	}
-	if ack > acked {
-		s.Out.acknowledged()
-		s.due.Mark(due.WakeWriter | due.WakeAckWaiters)
-	} else if limit > oldLimit {
-		s.due.Mark(due.WakeWriter)
-	}
-	if n > 0 {
-		s.due.Mark(due.Tick)
+	if c := s.Out.chunks.head; c != nil && c.end() <= ack && !s.Out.reuse(c, ack) {
+		s.Out.drop(ack)
 	}
 	if s.End.peer != open {
 		return s.approachPeersEnd()
@@ -121,13 +125,17 @@ func (s *Stream) DeliverPlaced(n int) {
 }
 
 // Consumed records that n bytes have left the byte window.
-func (s *Stream) Consumed(n int) { s.window.Read(n) }
+func (s *Stream) Consumed(n int) {
+	s.window.Read(n)
+	s.due.Mark(due.Transmit)
+}
 
 // Tick is called within 10 ms of a [due.Tick]. Bytes that arrived before the last
 // tick have now waited long enough for a frame to carry their acknowledgement.
 func (s *Stream) Tick() {
 	s.Out.drop(s.window.Acked())
 	s.window.AckUpTo(s.receivedAtTick)
+	s.due.Mark(due.Transmit)
 	if s.receivedAtTick < s.window.Received() {
 		s.receivedAtTick = s.window.Received()
 		s.due.Mark(due.Tick)

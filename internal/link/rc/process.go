@@ -58,7 +58,7 @@ func (l *Link) Process(readWaiting bool) {
 		if a.pollErr != nil {
 			l.fail(a.pollErr)
 		}
-	} else if len(a.left) > 0 && !l.deliver(a.leftSlot, a.left, readWaiting) {
+	} else if len(a.left) > 0 && !l.delivered(a.leftSlot, l.conn.Stream.Deliver(a.left, readWaiting)) {
 		return
 	}
 	for a.next < a.count {
@@ -76,22 +76,24 @@ func (l *Link) Process(readWaiting bool) {
 			payload, err := l.frameArrived(sl, int(c.Len))
 			if err != nil {
 				l.conn.Stream.ProtocolError(err)
+			} else if len(payload) > 0 {
+				payload = l.conn.Stream.Deliver(payload, readWaiting)
 			}
-			if !l.deliver(sl, payload, readWaiting) {
+			if len(payload) == 0 && !a.inStaging {
+				l.receives.recycle(sl)
+			} else if !l.delivered(sl, payload) {
 				return
 			}
 		}
 	}
 }
 
-// deliver passes payload on, and then frees the memory that it came in. It reports
-// false if it keeps both for the next Read instead.
-func (l *Link) deliver(sl *slot, payload []byte, readWaiting bool) bool {
+// delivered frees the memory that a frame's payload came in. If some is left, it keeps
+// that for the next Read instead, and reports false.
+func (l *Link) delivered(sl *slot, left []byte) bool {
 	a := &l.arrivals
-	if len(payload) > 0 {
-		a.left = l.conn.Stream.Deliver(payload, readWaiting)
-	}
-	if len(a.left) > 0 {
+	a.left = left
+	if len(left) > 0 {
 		a.leftSlot, l.receives.replenishDue = sl, true
 		return false
 	}
