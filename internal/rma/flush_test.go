@@ -1,0 +1,93 @@
+package rma
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestFlushWaitsOnlyForEarlierOperations(t *testing.T) {
+	a, b := newLinkedPair(t)
+	w, _ := b.expose(8, allRights)
+	a.device.piece = 1
+	a.start(put(w, 0, "ab"))
+	flush := a.Initiator.Flush()
+	a.start(put(w, 2, "c"))
+	assert.Nil(t, flush.Fence())
+
+	a.complete(1)
+	assert.False(t, flush.Done())
+	assert.False(t, a.flushersWoken())
+	a.complete(1)
+	assert.True(t, flush.Done())
+	assert.True(t, a.flushersWoken())
+	assert.Equal(t, flush.Through(), a.Initiator.Finished())
+	assert.NoError(t, flush.Result())
+}
+
+// unconfirmedWrite returns an end whose device is done with a write that may not have landed.
+func unconfirmedWrite(t *testing.T) (*end, *Window) {
+	a, b := newLinkedPair(t)
+	a.device.iwarp = true
+	w, _ := b.expose(8, allRights)
+	a.start(put(w, 0, "x"))
+	a.complete(1)
+	a.flushersWoken()
+	return a, w
+}
+
+func (e *end) fence(f *Flush) {
+	e.t.Helper()
+	require.False(e.t, f.Done())
+	require.NotNil(e.t, f.Fence())
+	e.start(*f.Fence())
+	f.Fenced()
+	require.Nil(e.t, f.Fence(), "one is enough")
+}
+
+func TestWriteThatMayNotHaveLandedNeedsAFence(t *testing.T) {
+	a, w := unconfirmedWrite(t)
+	flush := a.Initiator.Flush()
+	a.fence(&flush)
+	assert.False(t, flush.Done())
+
+	a.start(inBuffer(put(w, 0, "y")))
+	a.settle()
+	assert.True(t, a.flushersWoken())
+	assert.True(t, flush.Done(), "a later write is not its concern")
+	assert.NoError(t, flush.Result())
+}
+
+func TestAnyReplyConfirmsTheWritesBeforeIt(t *testing.T) {
+	a, w := unconfirmedWrite(t)
+	_, err := a.do(get(w, 0, make([]byte, 1)))
+	require.NoError(t, err)
+	a.loseLink()
+	flush := a.Initiator.Flush()
+	assert.True(t, flush.Done())
+	assert.NoError(t, flush.Result())
+}
+
+func TestUnconfirmedWriteFailsWithItsLink(t *testing.T) {
+	a, _ := unconfirmedWrite(t)
+	flush := a.Initiator.Flush()
+	a.LinkStopped()
+	assert.Nil(t, flush.Fence(), "a fence on the socket would show nothing")
+	assert.False(t, flush.Done())
+	a.LinkEnded(errCause)
+	assert.True(t, flush.Done())
+	assert.ErrorIs(t, flush.Result(), ErrUnknownOutcome)
+}
+
+func TestLossIsReportedToEachFlushThatHadBegunAndToNoLaterOne(t *testing.T) {
+	a, b := newLinkedPair(t)
+	w, _ := b.expose(8, allRights)
+	a.start(put(w, 0, "x"))
+	first, second := a.Initiator.Flush(), a.Initiator.Flush()
+	a.loseLink()
+	assert.ErrorIs(t, first.Result(), errCause)
+	later := a.Initiator.Flush()
+	assert.ErrorIs(t, second.Result(), errCause)
+	assert.NoError(t, later.Result())
+}
