@@ -27,6 +27,19 @@ func TestCloseWriteLeavesTheOtherDirectionOpen(t *testing.T) {
 	assert.NoError(t, a.EndOfInput())
 }
 
+// The last bytes may be an item that concerns no Receive, so delivery need not wake it.
+func TestReaderIsWokenWhenPayloadCatchesUpWithTheFin(t *testing.T) {
+	a, _ := newPair(t, 100)
+	require.NoError(t, a.FinArrived(2, 0))
+	a.wantDue(due.WakeAll)
+	require.NoError(t, a.Arrived(1, 0, 0, 0))
+	a.wantDue(due.Transmit | due.Tick)
+	require.NoError(t, a.Arrived(1, 0, 0, 0))
+	a.wantDue(due.Transmit | due.Tick | due.WakeReader)
+	a.Consumed(2)
+	assert.Equal(t, io.EOF, a.EndOfInput())
+}
+
 func TestCloserIsWokenWhenTheKernelHasItsFin(t *testing.T) {
 	a, _ := newPair(t, 100)
 	a.Close()

@@ -72,6 +72,14 @@ func TestResendIsExactFromEveryOffset(t *testing.T) {
 	}
 }
 
+func TestRewindGoesBackOverChunksThatWereSent(t *testing.T) {
+	m := newMixed(t)
+	m.take(270)
+	m.take(30)
+	require.NoError(t, m.Out.Rewind(10))
+	assert.Equal(t, m.data[10:], m.take(290))
+}
+
 func TestRewindRefusesAnOffsetThatCannotBeTrue(t *testing.T) {
 	m := newMixed(t)
 	m.send(10)
