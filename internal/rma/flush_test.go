@@ -57,6 +57,9 @@ func TestWriteThatMayNotHaveLandedNeedsAFence(t *testing.T) {
 	assert.True(t, a.flushersWoken())
 	assert.True(t, flush.Done(), "a later write is not its concern")
 	assert.NoError(t, flush.Result())
+
+	a.LinkStopped()
+	assert.False(t, flush.Done(), "a stopped link must end first, to show what was lost")
 }
 
 func TestAnyReplyConfirmsTheWritesBeforeIt(t *testing.T) {
