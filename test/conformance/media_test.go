@@ -31,6 +31,7 @@ func commonMedia() map[string]medium {
 		"mlx5, 64 KiB":      {newRig: scarce},
 		"mlx5, spinning":    {newRig: spinning, pins: true},
 		"TCP, no handshake": {newRig: withoutHandshake},
+		"in memory":         {newRig: inMemory},
 	}
 	for _, profile := range simdev.Profiles() {
 		if !profile.NoRC {
