@@ -86,6 +86,8 @@ type faults struct {
 	rules  [numCalls]*rule
 	failAt int
 	failed string
+
+	beforeDestroy func()
 }
 
 type rule struct {
@@ -165,4 +167,21 @@ func (h *Host) Count(call string) int {
 		n += h.faults.counts[c]
 	}
 	return n
+}
+
+// BeforeDestroy has f called whenever one of the host's queue pairs is about to be
+// closed. The queue pair lives on while f blocks. Nil cancels.
+func (h *Host) BeforeDestroy(f func()) {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	h.faults.beforeDestroy = f
+}
+
+func (h *Host) announceDestroy() {
+	h.f.mu.Lock()
+	f := h.faults.beforeDestroy
+	h.f.unlock()
+	if f != nil {
+		f()
+	}
 }

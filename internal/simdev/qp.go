@@ -169,6 +169,7 @@ func (q *qp) dropConnection() {
 }
 
 func (q *qp) Close() error {
+	q.d.a.host.announceDestroy()
 	q.f.mu.Lock()
 	defer q.f.unlock()
 	if err := q.usable(q, "Close"); err != nil {
