@@ -1,12 +1,12 @@
 package engine
 
 import (
-	"context"
 	"net"
 	"os"
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/stream"
 )
 
@@ -75,7 +75,7 @@ func (b *Bytes) read(p []byte) (n int, err error) {
 	for r.Room() == len(p) && err == nil {
 		err = e.stream.EndOfInput()
 		if err == nil {
-			e.wait(context.Background(), &e.callers.reader)
+			e.wait(&e.callers.reader)
 		}
 		if err == nil && r.Room() == len(p) {
 			err = b.readError()
@@ -93,7 +93,7 @@ func (b *Bytes) awaitTurnToRead() {
 	c := &b.e.callers
 	w := c.join(&c.queuedReaders)
 	for b.reader.Reading() {
-		b.e.wait(context.Background(), w)
+		b.e.wait(w)
 	}
 	c.leave(w)
 	c.wakeNextReader() // This Read may return without ever beginning.
@@ -111,13 +111,14 @@ func (b *Bytes) readError() error {
 
 // Write is that of a [net.Conn]. The bytes that it counts will be delivered.
 func (b *Bytes) Write(p []byte) (int, error) {
-	e := b.e
-	e.mu.Lock()
-	if e.active != nil && !b.writeBy.passed && e.stream.End.Writable() && e.active.SendAtOnce(p) {
+	if e := b.e; len(p) <= link.MaxAtOnce {
+		e.mu.Lock()
+		sent := e.active != nil && !b.writeBy.passed && e.stream.End.Writable() && e.active.SendAtOnce(p)
 		e.unlock()
-		return len(p), nil
+		if sent {
+			return len(p), nil
+		}
 	}
-	e.mu.Unlock() // Nothing has become due.
 	return b.WriteBuffers([][]byte{p})
 }
 
@@ -155,7 +156,7 @@ func (b *Bytes) write(buffers [][]byte) (n int, err error) {
 			if taken > 0 {
 				e.yield()
 			} else {
-				e.wait(context.Background(), &e.callers.writer)
+				e.wait(&e.callers.writer)
 			}
 			err = b.writeError()
 		}

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"os"
@@ -64,7 +63,7 @@ func (e *Engine) awaitDelivery() {
 	began, acked := time.Now(), out.Acked()
 	e.closeBy.set(e, began.Add(closeStall))
 	for !end.Ended() && !e.closeBy.passed && (out.Unacked() > 0 || !end.FinIsWritten()) {
-		e.wait(context.Background(), &e.callers.closer)
+		e.wait(&e.callers.closer)
 		if out.Acked() != acked && !e.closeBy.passed {
 			acked = out.Acked()
 			e.closeBy.set(e, time.Now().Add(min(closeStall, closeTotal-time.Since(began))))
@@ -74,7 +73,7 @@ func (e *Engine) awaitDelivery() {
 	// If the peer has closed too, its own Close is waiting for our last records.
 	e.dispatch()
 	for end.Ended() && end.PeerClosed() && e.writingSocket && !e.closeBy.passed {
-		e.wait(context.Background(), &e.callers.closer)
+		e.wait(&e.callers.closer)
 	}
 }
 

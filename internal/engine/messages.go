@@ -98,7 +98,7 @@ func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byt
 			m.offerBy.set(e, time.Now().Add(offerFor))
 			fallthrough
 		case message.Blocked:
-			e.wait(ctx, &e.callers.writer)
+			e.waitContext(ctx, &e.callers.writer)
 		}
 	}
 }
@@ -153,7 +153,7 @@ func (m *Messages) awaitHeader(ctx context.Context) (header []byte, size int, er
 		if err := e.stream.EndOfInput(); err != nil {
 			return nil, 0, err
 		}
-		e.wait(ctx, &e.callers.reader)
+		e.waitContext(ctx, &e.callers.reader)
 	}
 }
 
@@ -175,7 +175,7 @@ func (m *Messages) awaitBody(ctx context.Context, dst *message.Destination) (rec
 		// At the end of the stream, a message that is incomplete was never sent.
 		err = cmp.Or(e.stream.EndOfInput(), ctx.Err())
 		if err == nil {
-			e.wait(ctx, &e.callers.reader)
+			e.waitContext(ctx, &e.callers.reader)
 		}
 		if e.stream.End.Closed() {
 			err = net.ErrClosed

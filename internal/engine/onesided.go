@@ -27,7 +27,7 @@ func (m *Messages) do(ctx context.Context, r *rma.Request, w *waiter) (word uint
 	initiator := &m.rma.Initiator
 	op := initiator.Submit(r, w)
 	for !op.CallMayReturn() {
-		m.e.wait(ctx, w)
+		m.e.waitContext(ctx, w)
 		if op.CallMayReturn() {
 			break
 		}
@@ -81,7 +81,7 @@ func (m *Messages) Flush(ctx context.Context) error {
 		if err := m.replyError(ctx); err != nil {
 			return rma.Unknown(err)
 		}
-		e.wait(ctx, w)
+		e.waitContext(ctx, w)
 	}
 	return flush.Result()
 }
@@ -146,6 +146,6 @@ func (m *Messages) waitUntil(ctx context.Context, w *waiter, ready func() bool) 
 		if err := m.sendError(ctx); err != nil || ready() {
 			return err
 		}
-		m.e.wait(ctx, w)
+		m.e.waitContext(ctx, w)
 	}
 }

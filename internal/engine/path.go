@@ -2,7 +2,6 @@ package engine
 
 import (
 	"cmp"
-	"context"
 	"net"
 	"time"
 
@@ -170,7 +169,7 @@ func (e *Engine) awaitPollerAndExplanation() {
 	explainBy.set(e, time.Now().Add(explainWithin))
 	defer explainBy.clear()
 	for e.poller.Polling() || e.path.AwaitsExplanation() && !explainBy.passed {
-		e.wait(context.Background(), w)
+		e.wait(w)
 	}
 }
 

@@ -7,25 +7,34 @@ import (
 	"github.com/verbline/verbline/internal/progress"
 )
 
-// wait blocks until w is woken or ctx ends, and may return sooner. The caller has
-// checked its condition, and ctx, since it last took the lock.
-func (e *Engine) wait(ctx context.Context, w *waiter) {
+// wait blocks until w is woken, and may return sooner. The caller has checked its
+// condition since it last took the lock.
+func (e *Engine) wait(w *waiter) {
 	e.callers.waiting++
 	w.state = dispatching
 	e.dispatch()
 	switch {
 	case w.state == woken:
-	case e.pollable():
-		if ctx.Done() != nil {
-			e.contexts.watch(ctx, e)
+	case !e.pollable():
+		w.sleep(&e.mu)
+	default:
+		if w.ctx != nil {
+			e.contexts.watch(w.ctx, e)
 		}
 		w.state = polling
 		e.poll(progress.SpinThenPark)
-	default:
-		w.sleep(&e.mu, ctx.Done())
 	}
 	w.state = running
 	e.callers.waiting--
+}
+
+// waitContext is wait that also returns when ctx ends, which the caller has checked too.
+func (e *Engine) waitContext(ctx context.Context, w *waiter) {
+	if ctx.Done() != nil {
+		w.ctx = ctx
+	}
+	e.wait(w)
+	w.ctx = nil
 }
 
 type waiterState uint8
@@ -42,7 +51,8 @@ const (
 type waiter struct {
 	callers *callers
 	state   waiterState
-	signal  chan struct{} // It is made for the first sleep, as most callers only poll.
+	signal  chan struct{}   // It is made for the first sleep, as most callers only poll.
+	ctx     context.Context // It is set during a wait that a context can end.
 	node    fifo.Node[*waiter]
 	mark    uint64 // In an ordered list, it waits for a count to reach this.
 }
@@ -62,8 +72,8 @@ func (w *waiter) Wake() {
 	w.state = woken
 }
 
-// sleep unlocks mu until w is woken or done is closed.
-func (w *waiter) sleep(mu *mutex, done <-chan struct{}) {
+// sleep unlocks mu until w is woken or its context ends.
+func (w *waiter) sleep(mu *mutex) {
 	if w.signal == nil {
 		w.signal = make(chan struct{}, 1)
 	}
@@ -71,12 +81,12 @@ func (w *waiter) sleep(mu *mutex, done <-chan struct{}) {
 	w.callers.asleep++
 	mu.Unlock()
 	signalled := true
-	if done == nil {
+	if w.ctx == nil {
 		<-w.signal
 	} else {
 		select {
 		case <-w.signal:
-		case <-done:
+		case <-w.ctx.Done():
 			signalled = false
 		}
 	}

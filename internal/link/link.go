@@ -9,6 +9,9 @@ import (
 	"github.com/verbline/verbline/internal/wire"
 )
 
+// MaxAtOnce is the longest write that [Polled.SendAtOnce] is offered.
+const MaxAtOnce = 256
+
 // A Link is what every link does while it carries the payload.
 type Link interface {
 	// Transmit sends what flow control allows of the stream's bytes and reports. It

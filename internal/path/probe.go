@@ -86,7 +86,8 @@ type answer struct {
 // ProbeArrived takes in the peer's probe. The answer waits for a poll, since frames
 // may lie in the completion queue of a process that is short of time.
 func (p *Path) ProbeArrived(epoch uint16) Action {
-	p.answer = answer{epoch: epoch, awaitsPoll: p.state == Active}
+	aboutToAttach := p.state == StandingBy && epoch == p.epoch+1
+	p.answer = answer{epoch: epoch, awaitsPoll: p.state == Active || aboutToAttach}
 	if p.answer.awaitsPoll {
 		return Poll
 	}
