@@ -1,10 +1,6 @@
 package engine
 
-import (
-	"sync"
-
-	"github.com/verbline/verbline/internal/due"
-)
+import "github.com/verbline/verbline/internal/due"
 
 // unlock does the work that is due, sees that somebody will poll, and unlocks.
 func (e *Engine) unlock() {
@@ -98,32 +94,4 @@ func (e *Engine) yield() {
 		e.callers.wakeOne()
 	}
 	e.mu.Yield()
-}
-
-// A mutex can be handed over. One that is merely unlocked and locked again seldom is,
-// since a running goroutine wins it before a woken one can try.
-type mutex struct {
-	held sync.Mutex
-	next sync.Mutex // Whoever has this is the one that waits for held.
-}
-
-func (m *mutex) TryLock() bool { return m.held.TryLock() }
-func (m *mutex) Unlock()       { m.held.Unlock() }
-
-func (m *mutex) Lock() {
-	if !m.held.TryLock() {
-		m.queue()
-	}
-}
-
-// Yield lets a goroutine that is waiting have the mutex first.
-func (m *mutex) Yield() {
-	m.held.Unlock()
-	m.queue()
-}
-
-func (m *mutex) queue() {
-	m.next.Lock()
-	m.held.Lock()
-	m.next.Unlock()
 }

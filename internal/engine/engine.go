@@ -95,6 +95,7 @@ func New(cfg Config) *Engine {
 	e := &Engine{cfg: cfg, path: path.New(cfg.Strict)}
 	e.cfg.Link = nil // It must not outlive its use.
 	e.stream = stream.New(cfg.Window, cfg.PeerWindow, &e.due)
+	e.mu.init()
 	e.callers.init(&e.poller)
 	e.closeBy.waiter = &e.callers.closer
 	e.backgroundPoller, e.socketWriter = e.pollInBackground, e.writeSocket
