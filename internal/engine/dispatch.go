@@ -90,7 +90,7 @@ func (e *Engine) wakeCallers(work due.Work) {
 func (e *Engine) yield() {
 	e.transmitAndPoll()
 	e.dispatch()
-	if e.pollable() && e.callers.resuming == 0 {
+	if e.pollable() && !e.callers.resuming {
 		e.callers.wakeOne()
 	}
 	e.mu.Yield()

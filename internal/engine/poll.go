@@ -49,7 +49,7 @@ func (e *Engine) transmitAndPoll() {
 func (e *Engine) ensurePoller() {
 	switch {
 	case !e.pollable():
-	case e.callers.resuming > 0: // That caller will wait, or else unlock, and so come here.
+	case e.callers.resuming: // That caller will wait, or else unlock, and so come here.
 	case e.callers.asleep > 0:
 		e.callers.wakeOne()
 	default:

@@ -44,38 +44,55 @@ const (
 	dispatching                    // It is about to block.
 	polling
 	asleep
+	ready // It has been woken, and sleeps on until it is its turn to resume.
 	woken
 )
 
 // A waiter is a call that may block.
 type waiter struct {
-	callers *callers
-	state   waiterState
-	signal  chan struct{}   // It is made for the first sleep, as most callers only poll.
-	ctx     context.Context // It is set during a wait that a context can end.
-	node    fifo.Node[*waiter]
-	mark    uint64 // In an ordered list, it waits for a count to reach this.
+	callers   *callers
+	state     waiterState
+	signal    chan struct{}   // It is made for the first sleep, as most callers only poll.
+	ctx       context.Context // It is set during a wait that a context can end.
+	node      fifo.Node[*waiter]
+	readyNode fifo.Node[*waiter]
+	mark      uint64 // In an ordered list, it waits for a count to reach this.
 }
 
 // Wake implements [due.Caller].
 func (w *waiter) Wake() {
 	switch c := w.callers; w.state {
-	case running, woken:
-		return
+	case dispatching:
+		w.state = woken
 	case polling:
+		w.state = woken
 		c.poller.Interrupt()
 	case asleep:
+		w.state = ready
 		c.asleep--
-		c.resuming++
-		w.signal <- struct{}{}
+		c.ready.Push(&w.readyNode)
+		c.resumeNext()
 	}
-	w.state = woken
+}
+
+// resumeNext ends the sleep of the oldest caller that is ready. They resume one at
+// a time, since each needs the lock, and thousands in its queue would make every unlock
+// a switch of goroutines.
+func (c *callers) resumeNext() {
+	n := c.ready.Front()
+	if n == nil || c.resuming {
+		return
+	}
+	n.Remove()
+	c.resuming = true
+	n.Value.state = woken
+	n.Value.signal <- struct{}{}
 }
 
 // sleep unlocks mu until w is woken or its context ends.
 func (w *waiter) sleep(mu *mutex) {
 	if w.signal == nil {
-		w.signal = make(chan struct{}, 1)
+		w.signal, w.readyNode.Value = make(chan struct{}, 1), w
 	}
 	w.state = asleep
 	w.callers.asleep++
@@ -92,13 +109,17 @@ func (w *waiter) sleep(mu *mutex) {
 	}
 	mu.Lock()
 
-	if w.state == asleep {
-		w.callers.asleep--
-		return
-	}
-	w.callers.resuming--
-	if !signalled {
-		<-w.signal // It was woken as well, and the next sleep must not see that.
+	switch c := w.callers; w.state {
+	case asleep:
+		c.asleep--
+	case ready:
+		w.readyNode.Remove()
+	default:
+		if !signalled {
+			<-w.signal // It was woken as well, and the next sleep must not see that.
+		}
+		c.resuming = false
+		c.resumeNext()
 	}
 }
 
@@ -114,10 +135,11 @@ type callers struct {
 	queuedReaders fifo.List[*waiter] // Each Read wakes the next.
 	others        fifo.List[*waiter] // A layer wakes these by name.
 	spare         fifo.List[*waiter]
+	ready         fifo.List[*waiter]
 
 	waiting  int // This many are in wait.
 	asleep   int
-	resuming int // This many have been woken from sleep, and will soon have the lock.
+	resuming bool // One has been let out of its sleep, and will soon have the lock.
 
 	poller *progress.Poller
 }
