@@ -113,7 +113,7 @@ func (r *Receiver) Step(dst *Destination) ReceiveStatus {
 	if m.body == offered && !r.answerOffer(m, dst) {
 		return Incomplete
 	}
-	if r.front.state < directed {
+	if r.front.state == opened || r.front.state == needsKey {
 		r.direct(m, dst.Bytes)
 	}
 	switch {
@@ -175,10 +175,10 @@ func (r *Receiver) direct(m *incoming, into []byte) {
 func (r *Receiver) GiveUp(dst *Destination) {
 	f := &r.front
 	switch {
-	case f.state == kept || f.state == unopened:
-	case f.key != nil || dst.Part.Valid() && f.taken > 0:
+	case f.state == kept || f.state == unopened: // It is kept already, or Close has released it.
+	case f.key != nil || dst.Part.Valid() && f.taken > 0: // The buffer has some of the body, or may.
 		f.state, f.held = kept, dst.Part.Retain()
-	case f.taken == 0 || r.closed:
+	case f.taken == 0 || r.closed: // The inbox has all that anybody will want.
 		f.state, r.inbox.Room = opened, nil
 	default:
 		r.keepCopy(dst.Bytes)
@@ -201,6 +201,8 @@ func (r *Receiver) keepCopy(body []byte) {
 // finishFront is done with the oldest message, and discards what is left of it.
 func (r *Receiver) finishFront() {
 	m := r.queue.Pop()
+	// The inbox still has what was neither taken as the header nor as the body. A body
+	// that was given a place never passed through it.
 	stored := m.arrived - r.front.taken
 	if r.front.state != unopened {
 		stored -= m.header

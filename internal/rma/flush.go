@@ -4,14 +4,14 @@ import "github.com/verbline/verbline/internal/wire"
 
 // A Flush is one call that waits for the operations that were started before it.
 type Flush struct {
-	in       *Initiator
-	through  uint64
-	reported uint64 // This many losses had been reported when it began.
-	fenced   bool
+	in        *Initiator
+	through   uint64
+	oldLosses uint64 // This many had been reported when it began.
+	fenced    bool
 }
 
 // Flush begins a flush.
-func (in *Initiator) Flush() Flush { return Flush{in: in, through: in.started, reported: in.reported} }
+func (in *Initiator) Flush() Flush { return Flush{in: in, through: in.started, oldLosses: in.reported} }
 
 // Finished returns how many operations have finished.
 func (in *Initiator) Finished() uint64 { return in.finished }
@@ -19,11 +19,17 @@ func (in *Initiator) Finished() uint64 { return in.finished }
 // Through returns how many operations must have finished for the flush to be done.
 func (f *Flush) Through() uint64 { return f.through }
 
-// Done reports whether the operations have taken effect, or failed. Writes that a
-// stopped link left unconfirmed will have failed once it has ended.
+// Done reports whether the operations have taken effect, or failed.
 func (f *Flush) Done() bool {
-	in := f.in
-	return in.finished >= f.through && (!in.unconfirmed || f.fenced && in.conn.device != nil)
+	switch in := f.in; {
+	case in.finished < f.through:
+		return false
+	case !in.unconfirmed:
+		return true
+	case in.conn.device == nil:
+		return false // The link has stopped, and its end will report those writes as lost.
+	}
+	return f.fenced // Then the unconfirmed writes came after the fence, and are not its concern.
 }
 
 // Fence returns an operation that the flush must submit before it can be done, or nil.
@@ -46,7 +52,7 @@ func (f *Flush) Fenced() { f.fenced, f.through = true, f.in.started }
 func (f *Flush) Result() error {
 	in := f.in
 	in.reported = in.losses
-	if in.losses > f.reported {
+	if in.losses > f.oldLosses {
 		return in.lastLoss
 	}
 	return nil

@@ -72,6 +72,7 @@ func (in *Initiator) Abandon(op *Operation, cause error) error {
 	}
 	op.request.Size, op.request.Operand, op.request.Result = op.issued, nil, nil
 	op.caller = nil
+	in.conn.due.Mark(due.Transmit) // The operations behind it may be able to go.
 	in.finishDone()
 	return err
 }

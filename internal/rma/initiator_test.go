@@ -173,3 +173,34 @@ func TestFailAllWakesEveryCallerAndReleasesEveryBuffer(t *testing.T) {
 	assert.True(t, flush.Done())
 	assert.ErrorIs(t, flush.Result(), ErrUnknownOutcome)
 }
+
+func TestAbandoningALaterOperationLetsTheNextGo(t *testing.T) {
+	a, b := newLinkedPair(t)
+	w, _ := b.expose(8, allRights)
+	a.submit(get(w, 0, make([]byte, 1)))
+	blocked := a.submit(put(w, 0, "x"))
+	a.submit(get(w, 0, make([]byte, 1)))
+	require.Equal(t, errCause, a.Initiator.Abandon(blocked.Operation, errCause))
+	a.advanceIfDue()
+	assert.Len(t, a.device.pending, 2)
+}
+
+func TestLinkEndedWakesAFlushOfAnUnconfirmedWrite(t *testing.T) {
+	a, _ := unconfirmedWrite(t)
+	flush := a.Initiator.Flush()
+	a.LinkStopped()
+	require.False(t, flush.Done())
+	a.LinkEnded(errCause)
+	require.True(t, flush.Done())
+	assert.True(t, a.flushersWoken())
+}
+
+func TestLinkEndedAsksForReadsToBeRepeated(t *testing.T) {
+	a, b := newLinkedPair(t)
+	w, _ := b.expose(8, allRights)
+	a.submit(get(w, 0, make([]byte, 1)))
+	a.LinkStopped()
+	a.LinkEnded(errCause)
+	a.advanceIfDue()
+	assert.Len(t, a.out.sent, 1)
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -162,5 +163,6 @@ func (in *Initiator) deviceLost(cause error) {
 		}
 	}
 	in.unissued = cmp.Or(again, in.unissued)
+	in.conn.due.Mark(due.Transmit | due.WakeFlushers)
 	in.finishDone()
 }

@@ -37,7 +37,7 @@ func (w *Window) NeedsKey() bool { return w.state == needsKey }
 // Closed reports whether the peer can no longer reach the memory.
 func (w *Window) Closed() bool { return w.state == closed }
 
-// Notify has caller woken at the window's next change of state.
+// Notify has caller woken when the window next gets its key, is revoked or closes.
 func (w *Window) Notify(caller due.Caller) { w.callers = append(w.callers, caller) }
 
 func (w *Window) enter(state windowState) {

@@ -179,8 +179,11 @@ func (e *Ending) received(offset uint64) (due.Work, error) {
 	switch {
 	case offset > e.peerEnd:
 		return 0, fmt.Errorf("%d bytes in a stream that ends at %d", offset, e.peerEnd)
-	case e.phase == live && e.PeerClosed() && (offset == e.peerEnd || e.Closed()):
-		e.finAckDue = !e.Closed()
+	case e.phase == live && e.PeerClosed() && e.Closed():
+		return e.fail(syscall.EPIPE), nil // Neither side wants the other's bytes.
+	case e.phase == live && e.PeerClosed() && offset == e.peerEnd:
+		// This is the usual end. Reads get the rest and then io.EOF; the failure is for writes.
+		e.finAckDue = true
 		return e.fail(syscall.EPIPE), nil
 	case offset == e.peerEnd:
 		return due.WakeReader, nil

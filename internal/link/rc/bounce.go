@@ -48,7 +48,7 @@ func (r *bounceRing) needsTicks() bool { return r.memory != nil || r.refused }
 func (r *bounceRing) review(pressed bool) {
 	r.refused = false
 	r.idleTicks++
-	if r.taken == r.given && (r.idleTicks > idleTicks || pressed && r.idleTicks > 1) {
+	if r.taken == r.given && (r.idleTicks > maxIdleTicks || pressed && r.idleTicks > 1) {
 		r.close()
 	}
 }

@@ -16,8 +16,8 @@ const (
 	minStaging = rdma.ChunkSize
 	maxStaging = 1 << 20
 
-	// idleTicks is how many slow ticks loans may lie idle while nobody is short of memory.
-	idleTicks = 4
+	// maxIdleTicks is how many slow ticks loans may lie idle while nobody is short of memory.
+	maxIdleTicks = 4
 
 	// recallTicks is how many a peer may ignore a recall for while somebody is.
 	recallTicks = 20
@@ -39,8 +39,7 @@ type loans struct {
 	stagingRecalled bool
 	ignoredTicks    int // This counts slow ticks since a recall that had no effect.
 
-	// These are as they were at the last slow tick.
-	heard, acked uint64
+	arrivalsAtTick, ackedAtTick uint64
 }
 
 func (lo *loans) announced(waiting uint64) error {
@@ -97,13 +96,13 @@ func (lo *loans) review(r *receives, pressed, heard bool) (kept bool) {
 	if lo.keysKept && pressed {
 		lo.keys.Age(1)
 	} else if lo.keysKept {
-		lo.keys.Age(idleTicks)
+		lo.keys.Age(maxIdleTicks)
 	}
 
 	switch {
 	case !lo.outstanding(r):
 		r.wantLargeSlots, lo.ignoredTicks = 0, 0
-	case lo.idleTicks >= idleTicks || pressed && lo.idleTicks > 0:
+	case lo.idleTicks >= maxIdleTicks || pressed && lo.idleTicks > 0:
 		r.wantLargeSlots = 0
 		lo.recallDue = lo.recallDue || lo.ignoredTicks == 0
 		lo.ignoredTicks++
@@ -138,16 +137,16 @@ func (l *Link) NeedsTicks() bool {
 // SlowTick implements [link.Link]. It gives back the pinned memory that is not in use.
 func (l *Link) SlowTick() {
 	out, lo := &l.conn.Stream.Out, &l.loans
-	pressed, heard := l.qp.Host().Pressed(), l.counts.FramesArrived+l.counts.Transfers
-	silent, stuck := heard == lo.heard, out.Acked() == lo.acked
-	lo.heard, lo.acked = heard, out.Acked()
+	pressed, arrivals := l.qp.Host().Pressed(), l.counts.FramesArrived+l.counts.Transfers
+	heard, stuck := arrivals != lo.arrivalsAtTick, out.Acked() == lo.ackedAtTick
+	lo.arrivalsAtTick, lo.ackedAtTick = arrivals, out.Acked()
 
 	l.sends.largeRefused, l.controlPending = false, true
 	l.transfers.bounce.review(pressed)
 	if pressed && stuck && out.HoldsLoans() {
 		out.ReturnLoans()
 	}
-	kept := lo.review(&l.receives, pressed, !silent)
+	kept := lo.review(&l.receives, pressed, heard)
 	if kept && !l.conn.Strict {
 		l.fail(ErrLoanKept)
 	}

@@ -24,7 +24,7 @@ func TestIdleLoansAreRecalledAndCanBeHadAgain(t *testing.T) {
 		assert.False(t, b.NeedsTicks())
 		for range 2 {
 			a.borrowEverything()
-			b.slowTicks(idleTicks)
+			b.slowTicks(maxIdleTicks)
 			assert.NotNil(t, b.loans.staging)
 			assert.True(t, b.NeedsTicks())
 
@@ -39,7 +39,7 @@ func TestLoansInUseAreNotRecalled(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, b *end) {
 		a.borrowEverything()
 		staging := b.loans.staging
-		for range 2 * idleTicks {
+		for range 2 * maxIdleTicks {
 			a.deliverAll(pattern(rdma.ChunkSize))
 			b.slowTicks(1)
 		}
@@ -124,7 +124,7 @@ func TestKeyForAMessageIsKeptForTheNextAndThenAgesOut(t *testing.T) {
 
 		require.Same(t, key, b.OpenForMessage(part, 4))
 		key.Done()
-		b.slowTicks(idleTicks)
+		b.slowTicks(maxIdleTicks)
 		assert.True(t, b.NeedsTicks())
 		b.slowTicks(1)
 		assert.False(t, b.NeedsTicks())

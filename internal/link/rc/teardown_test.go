@@ -160,3 +160,10 @@ func TestLinkThatFailsBeforeItIsAttachedLetsGoAtOnce(t *testing.T) {
 		a.Drain()
 	})
 }
+
+func TestStoppedLinkSendsNothingAtOnce(t *testing.T) {
+	onMLX5(t, func(t *testing.T, a, _ *end) {
+		a.Stop()
+		assert.False(t, a.SendAtOnce([]byte("x")))
+	})
+}

@@ -120,7 +120,7 @@ func TestBounceRingIsALoan(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, b *end) {
 		_, place := b.expose([]byte("."))
 		a.takes(1)(a.Put(place, []byte("x"), buffer.Part{}))
-		for range 2 * idleTicks {
+		for range 2 * maxIdleTicks {
 			a.SlowTick()
 		}
 		assert.True(t, a.NeedsTicks(), "a transfer is using it")

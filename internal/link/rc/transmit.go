@@ -51,7 +51,7 @@ func (l *Link) sendFrames() {
 // usually finds its connection idle, and this takes a third of the instructions.
 func (l *Link) SendAtOnce(p []byte) bool {
 	q, out := &l.sends, &l.conn.Stream.Out
-	if len(p) == 0 || len(p) > l.inlineLimit || !out.CanSendAtOnce(len(p)) ||
+	if len(p) == 0 || len(p) > l.inlineLimit || !out.CanSendAtOnce(len(p)) || l.state != running ||
 		l.controlPending || l.credits.Room() == 0 || !q.hasRoom() || q.needsCompletion {
 		return false
 	}

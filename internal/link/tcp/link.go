@@ -12,7 +12,7 @@ import (
 )
 
 // maxLines is more than a handshake has, so reaching it means that the peer is not reading.
-const maxLines = 8
+const maxLines = 9
 
 // A Role says what the socket carries besides control records.
 type Role uint8
@@ -62,7 +62,7 @@ func (l *Link) Send(r wire.Record, body []byte) {
 
 // SendLine queues a line of a handshake. It reports false if too many are waiting.
 func (l *Link) SendLine(line []byte) bool {
-	if l.lines > maxLines {
+	if l.lines == maxLines {
 		return false
 	}
 	l.lines++

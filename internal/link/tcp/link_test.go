@@ -61,12 +61,12 @@ func TestNewerControlRecordReplacesOneThatIsWaiting(t *testing.T) {
 
 func TestLinesAreBoundedWhileThePeerDoesNotRead(t *testing.T) {
 	a, _ := newPair(t)
-	for range maxLines + 1 {
+	for range maxLines {
 		require.True(t, a.SendLine([]byte("line")))
 	}
 	assert.Equal(t, due.WriteSocket, a.takeDue())
 	assert.False(t, a.SendLine([]byte("line")))
-	assert.Len(t, a.send(), maxLines+1)
+	assert.Len(t, a.send(), maxLines)
 	assert.True(t, a.SendLine([]byte("line")))
 }
 
