@@ -51,9 +51,12 @@ func (b *Bytes) clearDeadlines() {
 
 // Read is that of a [net.Conn].
 func (b *Bytes) Read(p []byte) (int, error) {
-	b.e.mu.Lock()
+	e := b.e
+	if !e.mu.TryLock() {
+		e.mu.Contend()
+	}
 	n, err := b.read(p)
-	b.e.unlock()
+	e.unlock()
 	return n, err
 }
 
@@ -72,13 +75,15 @@ func (b *Bytes) read(p []byte) (n int, err error) {
 	if room := r.Room(); room > 0 && room < len(p) && e.link != nil && e.link.Backlog() {
 		e.link.Process(true)
 	}
-	for r.Room() == len(p) && err == nil {
+	for r.Room() == len(p) {
 		err = e.stream.EndOfInput()
-		if err == nil {
-			e.wait(&e.callers.reader)
+		if err != nil {
+			break
 		}
-		if err == nil && r.Room() == len(p) {
+		e.wait(&e.callers.reader)
+		if r.Room() == len(p) && b.readError() != nil {
 			err = b.readError()
+			break
 		}
 	}
 	n = len(p) - r.Room()
@@ -111,8 +116,8 @@ func (b *Bytes) readError() error {
 
 // Write is that of a [net.Conn]. The bytes that it counts will be delivered.
 func (b *Bytes) Write(p []byte) (int, error) {
-	if e := b.e; len(p) <= link.MaxAtOnce {
-		e.mu.Lock()
+	e := b.e
+	if len(p) <= link.MaxAtOnce && e.mu.TryLock() {
 		sent := e.active != nil && !b.writeBy.passed && e.stream.End.Writable() && e.active.SendAtOnce(p)
 		e.unlock()
 		if sent {

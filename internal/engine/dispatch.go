@@ -6,7 +6,7 @@ import "github.com/verbline/verbline/internal/due"
 func (e *Engine) unlock() {
 	e.dispatch()
 	// Usually the sweeper is watching already, and neither a caller nor payload is waiting.
-	if !e.poller.Swept() || e.callers.asleep > 0 || e.stream.Out.Sent() != e.stream.Out.Written() {
+	if w := e.stream.Window(); !e.poller.Swept() || e.callers.asleep > 0 || w.Sent() != w.Written() {
 		e.ensurePoller()
 	}
 	e.mu.Unlock()

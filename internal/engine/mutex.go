@@ -18,13 +18,15 @@ func (m *mutex) init() { m.handedOver.L = &m.held }
 func (m *mutex) TryLock() bool { return m.held.TryLock() }
 func (m *mutex) Unlock()       { m.held.Unlock() }
 
+// Lock is too long to be inlined, so a short message's way spells it out.
 func (m *mutex) Lock() {
-	if !m.held.TryLock() {
-		m.contend()
+	if !m.TryLock() {
+		m.Contend()
 	}
 }
 
-func (m *mutex) contend() {
+// Contend waits for a mutex that TryLock has found held.
+func (m *mutex) Contend() {
 	m.contenders.Add(1)
 	m.held.Lock()
 	m.contenders.Add(-1)

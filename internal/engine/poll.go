@@ -22,7 +22,9 @@ func (e *Engine) poll(mode progress.Mode) {
 		e.poller.Begin(e.source)
 		e.mu.Unlock()
 		e.poller.Poll(mode, e.cfg.Spin)
-		e.mu.Lock()
+		if !e.mu.TryLock() {
+			e.mu.Contend()
+		}
 		e.poller.End()
 	}
 	l.Process(e.readWaiting())

@@ -36,21 +36,23 @@ type Parser struct {
 
 // Consume implements [stream.Consumer]. Bytes that break a rule never count as
 // consumed, so they cannot pass for a clean end of the stream.
-func (r *Parser) Consume(p []byte, _ bool) (left []byte, err error) {
+func (r *Parser) Consume(p []byte, _ bool) (left []byte) {
 	for rest := p; len(rest) > 0; {
 		var n int
+		var err error
 		if r.left == 0 {
 			n, err = r.takeHead(rest)
 		} else {
 			n, err = r.takeContent(rest)
 		}
 		if err != nil {
-			return nil, err
+			r.stream.ProtocolError(err)
+			return nil
 		}
 		rest = rest[n:]
 	}
 	r.stream.Consumed(len(p))
-	return nil, nil
+	return nil
 }
 
 // ConsumePlaced implements [stream.Consumer].

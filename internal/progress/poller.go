@@ -33,7 +33,8 @@ const (
 // A Poller is the role of polling one connection.
 type Poller struct {
 	source      Source // It is set while a goroutine is polling.
-	interrupted atomic.Bool
+	resumeDue   bool        // The source has been interrupted.
+	interrupted atomic.Bool // This is the same, for the goroutine that spins without the lock.
 	spinner     spinner
 
 	background bool // The background poller's goroutine is running.
@@ -73,20 +74,23 @@ func (p *Poller) Poll(mode Mode, policy SpinPolicy) {
 
 // End gives the role up.
 func (p *Poller) End() {
-	if p.interrupted.Load() {
+	if p.resumeDue {
 		p.resume()
 	}
 	p.source = nil
 }
 
 func (p *Poller) resume() {
+	p.resumeDue = false
 	p.interrupted.Store(false)
 	p.source.Resume()
 }
 
 // Interrupt makes the goroutine that is polling, if there is one, return.
 func (p *Poller) Interrupt() {
-	if p.source != nil && !p.interrupted.Swap(true) {
+	if p.source != nil && !p.resumeDue {
+		p.resumeDue = true
+		p.interrupted.Store(true)
 		p.source.Interrupt()
 	}
 }

@@ -57,16 +57,16 @@ func (r *Reader) TakeChunk() (c *Chunk, unread []byte) {
 }
 
 // Consume implements [Consumer].
-func (r *Reader) Consume(p []byte, mayLeave bool) (left []byte, err error) {
+func (r *Reader) Consume(p []byte, mayLeave bool) (left []byte) {
 	s, room := r.stream, r.inbox.Room
 	if len(p) > len(room) || s.End.Closed() {
-		return r.overflow(p, mayLeave), nil
+		return r.overflow(p, mayLeave)
 	}
 	r.inbox.Room = room[len(p):]
-	s.Consumed(len(p))
-	s.due.Mark(due.WakeReader)
+	s.window.Read(len(p))
+	s.due.Mark(due.Transmit | due.WakeReader)
 	copy(room, p)
-	return nil, nil
+	return nil
 }
 
 // overflow is Consume for bytes that a waiting Read cannot take all of.

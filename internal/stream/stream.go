@@ -11,14 +11,15 @@ import (
 )
 
 // A Consumer takes the incoming bytes, in order. It calls [Stream.Consumed] for
-// those that no longer need room in the byte window. An error means that the peer
-// broke the rules.
+// those that no longer need room in the byte window.
 type Consumer interface {
 	// Consume takes p, which is the link's again on return. If mayLeave is true it
 	// may return the end of p instead of storing it, and is given that again later.
-	Consume(p []byte, mayLeave bool) (left []byte, err error)
+	// For bytes that break the rules it calls [Stream.ProtocolError].
+	Consume(p []byte, mayLeave bool) (left []byte)
 
-	// ConsumePlaced takes n bytes that the peer wrote to a place named for them.
+	// ConsumePlaced takes n bytes that the peer wrote to a place named for them. An
+	// error means that there was none.
 	ConsumePlaced(n int) error
 
 	// Close discards what has arrived and what will, and reports whether the
@@ -110,11 +111,7 @@ func (s *Stream) Arrived(n int, flags wire.Flags, ack, limit uint64) error {
 // true it may return the end of p, which the link must deliver again before any
 // later bytes. That lets the next Read copy straight from the link's memory.
 func (s *Stream) Deliver(p []byte, mayLeave bool) (left []byte) {
-	left, err := s.Consumer.Consume(p, mayLeave)
-	if err != nil {
-		s.ProtocolError(err)
-	}
-	return left
+	return s.Consumer.Consume(p, mayLeave)
 }
 
 // DeliverPlaced is [Stream.Deliver] for n bytes that are in their place already.

@@ -129,7 +129,7 @@ func (l *Link) frameArrived(sl *slot, size int) (payload []byte, err error) {
 		}
 	}
 	n := len(payload) + placed
-	if err := s.Arrived(n, h.Flags, wire.Widen(h.Ack, s.Out.Acked()), wire.Widen(h.Limit, s.Window().Limit())); err != nil {
+	if err := s.Arrived(n, h.Flags, wire.Widen(h.Ack, s.Window().Acked()), wire.Widen(h.Limit, s.Window().Limit())); err != nil {
 		return nil, err
 	}
 

@@ -26,8 +26,8 @@ func (l *Link) Transmit() {
 	if l.receives.replenishDue {
 		l.receives.replenish()
 	}
-	s := l.conn.Stream
-	if l.controlPending || s.Out.Unsent() > 0 || len(l.sends.batch) > 0 || l.credits.Owes() || s.ReportDue() {
+	w := l.conn.Stream.Window()
+	if l.controlPending || w.Sent() != w.Written() || len(l.sends.batch) > 0 || l.credits.Owes() || w.ReportDue() {
 		l.sendFrames()
 	}
 }
