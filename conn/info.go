@@ -10,7 +10,7 @@ import (
 // Info says what carries a connection at one moment.
 type Info struct {
 	// RDMA reports whether the connection is on RDMA. The fields from Device to MTU
-	// are set only while it is.
+	// are set only while it is. After Close, by either end, it says what was last so.
 	RDMA bool
 
 	Device   string     // Device is the local device's name, such as "mlx5_0".

@@ -55,7 +55,7 @@ func (e *Engine) doWork() {
 }
 
 func (e *Engine) followEndings() {
-	if e.due.Take(due.LinkFailed) != 0 {
+	if e.due.Take(due.LinkFailed) != 0 && e.link != nil {
 		e.linkFailed()
 	}
 	if e.due.Take(due.StreamEnded) != 0 {

@@ -28,6 +28,8 @@ func (e *Engine) readSocket() {
 		switch {
 		case violation != nil:
 			e.stream.ProtocolError(violation)
+		case err != nil && e.path.Doomed():
+			e.stream.Fail(&LinkError{e.path.Cause().Err})
 		case err != nil:
 			e.stream.Fail(err)
 		default:

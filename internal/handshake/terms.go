@@ -61,7 +61,7 @@ func (s *Side) terms(messages bool) wire.Terms {
 func checkTerms(t wire.Terms, messages bool) *Refusal {
 	switch {
 	case t.Version < 1 || t.Window < 1 || t.Window > 1<<30:
-		return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer states version %d and a window of %d bytes", t.Version, t.Window)}
+		return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer states version %d and a byte window of %d bytes", t.Version, t.Window)}
 	case messages && t.MaxMessage < 1:
 		return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer states a limit of %d bytes on messages", t.MaxMessage)}
 	}

@@ -6,19 +6,45 @@
 // Package rc makes one from a queue pair. The engine knows it only by these
 // interfaces, and crosses them once for a batch of frames.
 //
-// A link takes bytes from the connection's [stream.Stream] and delivers bytes to it.
-// It never locks, waits or reads the clock on the connection's behalf: the engine's
-// lock is held during every call, unless the method says otherwise.
-//
-// A polled link lives through these calls, in this order:
+// # The life of a polled link
 //
 //	Attach
 //	Transmit, SendAtOnce, Poll, Wait, Process, SlowTick    any number of times
-//	Stop        from here on, nothing is sent
-//	Disconnect  nobody is polling by now, or will again
-//	Drain
-//	Close       before Drain's results are used, if Disconnect failed
+//	Stop         nothing is sent from here on, but a last Process may follow
+//	Disconnect   nobody is polling by now, or will again
+//	Drain        nothing is delivered after this
+//	Close
 //	Release
 //
 // A link that no engine takes over gets only Discard.
+//
+// The engine's lock is held during every call, unless the method says otherwise. Poll
+// and Wait run without it, and so overlap Transmit and the rest. They only keep what
+// they find, even a failure, for the Process that follows each of them.
+//
+// To give up, a link marks [due.LinkFailed], and may do so again with a better cause.
+// The peer learns of it over the socket, so its end of the link need not notice.
+//
+// # Sending and receiving
+//
+// A link carries frames once and in order, until it fails. Each has some of the
+// [stream.Stream]'s bytes, or none, and a report. The byte window bounds what is on
+// its way, so a link needs flow control only for resources of its own. To send:
+//
+//	for s.Sendable() > 0 || s.ReportDue() {
+//		payload := room[:min(len(room), s.Sendable())]
+//		if len(payload) > 0 {
+//			s.Out.Send(payload)
+//		}
+//		flags, ack, limit := s.Report()
+//		// Send those four as one frame.
+//	}
+//
+// For each frame that arrives, unless the peer has already broken the protocol:
+//
+//	if err := s.Arrived(len(payload), flags, ack, limit); err != nil {
+//		s.ProtocolError(err)
+//	} else if len(payload) > 0 {
+//		s.Deliver(payload, false)
+//	}
 package link

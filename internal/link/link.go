@@ -42,7 +42,8 @@ type Polled interface {
 	SendAtOnce(p []byte) bool
 
 	// Process takes in the backlog, or if there is none, what the last Poll or Wait
-	// found. If a Read is waiting, it may stop once that is full, and leave a backlog.
+	// found. If a Read is waiting, it may stop once that is full and leave a backlog,
+	// but need not.
 	Process(readWaiting bool)
 
 	// Backlog reports whether Process has left anything. Nobody polls while it has.
@@ -75,7 +76,7 @@ type Polled interface {
 	Discard()
 }
 
-// A Conn is a connection, as its links see it.
+// A Conn is a connection, as its links see it. A simple link needs only the first three fields.
 type Conn struct {
 	Stream   *stream.Stream
 	Due      *due.Set
@@ -99,7 +100,7 @@ type Conn struct {
 	TransferDone func(fetched []byte)
 }
 
-// A Port is one end of a polled link.
+// A Port is one end of a polled link, as conn.Info describes it to the application.
 type Port struct {
 	Device   string
 	Num      int
@@ -108,7 +109,7 @@ type Port struct {
 	MTU      int
 }
 
-// Counts tell a silent path from a paused peer. Both ends must count the same frames.
+// Counts tell a silent path from a paused peer. They include frames without payload.
 type Counts struct {
 	FramesSent, FramesArrived uint64
 
@@ -126,7 +127,7 @@ func (t *Traffic) Add(bytes int) {
 }
 
 // Counters add up what all the links of a connection have sent. Package conn
-// describes each.
+// describes each. Payload that is copied into frames counts as Eager.
 type Counters struct {
 	Eager, Rendezvous, Direct, OneSided, TCP Traffic
 

@@ -1,6 +1,7 @@
 package path
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 )
@@ -222,10 +223,19 @@ func (p *Path) complete() Action {
 	return Rewind | FailOver
 }
 
+// ErrAborted is why a strict path has lost a link that had reported nothing.
+var ErrAborted = errors.New("the connection broke off, and its RDMA link with it")
+
+// Doomed reports whether a strict path has heard that the peer has left the link. Its
+// cause then explains the connection's end better than the socket can.
+func (p *Path) Doomed() bool { return p.strict && p.peerSwitched }
+
 // End records that the connection has ended. If either side had called Close it is
 // orderly, which explains whatever the link has reported meanwhile.
 func (p *Path) End(orderly bool) (todo Action) {
-	if orderly && (p.state == Draining || p.state == AwaitingOffset) && p.ticksSinceFailure <= graceTicks {
+	if !orderly && p.strict {
+		p.onLink, p.cause.Err = false, cmp.Or(p.cause.Err, ErrAborted)
+	} else if p.inGrace() && p.ticksSinceFailure <= graceTicks {
 		p.onLink = true
 	}
 	switch p.state {

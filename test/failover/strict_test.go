@@ -210,3 +210,26 @@ func TestGuestRequireRDMAReportsADeletedDevice(t *testing.T) {
 		}
 	})
 }
+
+// The server reads the client's Switch, with its reason, and then the socket's end.
+func TestRequireRDMAGivesTheCauseToAPeerThatWasPaused(t *testing.T) {
+	onEachStrictPair(t, func(b *rig.Bubble, client, server reportedEnd) {
+		b.Server.Pause(true)
+		b.Fabric.Cut()
+		_ = client.send()
+		client.reportsLoss(b)
+		time.Sleep(time.Second)
+		b.Server.Pause(false)
+		require.Equal(b, conn.ReasonPath, rig.ReasonOf(b, server.receive()).Reason)
+	})
+}
+
+func TestRequireRDMADoesNotCountAConnectionWhosePeerWasKilled(t *testing.T) {
+	onEachStrictPair(t, func(b *rig.Bubble, client, _ reportedEnd) {
+		b.Server.Kill()
+		require.Error(b, client.receive())
+		time.Sleep(time.Minute)
+		require.Zero(b, b.Client.Sim.Live().QPs)
+		client.reportsLoss(b)
+	})
+}
