@@ -30,6 +30,20 @@ linters:
             - *verbs
             - *engine
             - *handshake
+        messages:
+          files: ["**/internal/message/*.go", "!$test"]
+          deny:
+            - {pkg: github.com/verbline/verbline/internal/rma, desc: imports point down}
+            - {pkg: github.com/verbline/verbline/internal/path, desc: imports point down}
+        public-parts:
+          files: ["**/{rdma,eager,rendezvous,internal/verbs}/*.go", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - C
+            - golang.org/x/sys
+            - github.com/verbline/verbline/internal/size
+            - github.com/verbline/verbline/internal/verbs
         below-the-stream:
           files: ["**/internal/{buffer,due,wire,fifo,spin}/*.go", "!$test"]
           deny:

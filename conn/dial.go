@@ -222,7 +222,7 @@ func (t *Transport) establish(socket net.Conn, outcome handshake.Outcome, r role
 		_ = socket.Close()
 		return nil, outcome.Refusal.Err
 	case outcome.Link != nil || r.messages && !strict && !outcome.BadTerms:
-		return t.admit(newStream(t, socket, outcome, r))
+		return t.admit(newEngineConn(t, socket, outcome, r))
 	case strict:
 		err := t.refuse(outcome.Refusal, socket.RemoteAddr())
 		_ = socket.Close()

@@ -3,7 +3,7 @@
 // Replace net.Dial with [Dial] and net.Listen with [Listen]. Every connection opens
 // with a TCP handshake, which proves an RDMA path to the peer, and then sends its
 // bytes over that path. If there is none, the connection falls back to TCP. If the
-// path breaks later, it fails over to TCP and loses nothing. In both cases [InfoOf]
+// path breaks later, it fails over to TCP and loses no byte. In both cases [InfoOf]
 // says why. Either end may be a program without verbline.
 //
 // The package's functions use the [Default] transport. [NewTransport] makes one
@@ -12,7 +12,8 @@
 // Beyond [net.Conn], every connection is an [io.ReaderFrom] and an [io.WriterTo],
 // and has the CloseWrite method of [net.TCPConn]. On RDMA, Close returns once the
 // peer's library holds all that was written, so a program may exit right after
-// it; a program that exits without Close may lose its last writes.
+// it. If the peer stalls for a second, Close returns an error instead.
+// A program that exits without Close may lose its last writes.
 //
 // [Transport.DialMessages] and [Transport.ListenMessages] give a [MessageConn]
 // instead, which keeps boundaries, moves a [Buffer] without copying it, and lets a

@@ -32,6 +32,6 @@ func init() {
 		EstablishMessages: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (*MessageConn, error) {
 			return newMessageConn(t.establish(socket, outcome, role{dialler: dialler, messages: true}))
 		},
-		HasEnded: func(c net.Conn) bool { return c.(*stream).ctx.Err() != nil },
+		HasEnded: func(c net.Conn) bool { return c.(*engineConn).ctx.Err() != nil },
 	})
 }

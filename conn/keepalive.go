@@ -48,7 +48,7 @@ func (t *Transport) silenceLimit() time.Duration {
 
 // vanished reports whether the peer's host has been silent for too long. It does
 // the job of limitSilence while payload goes by TCP.
-func (s *stream) vanished() bool {
+func (s *engineConn) vanished() bool {
 	tcp, limit := tcpUnder(s.socket), s.t.silenceLimit()
 	return tcp != nil && limit > 0 && unanswered(tcp) > limit
 }

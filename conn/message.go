@@ -19,7 +19,7 @@ const MaxHeader = 1024
 // A call whose context ends moves a whole message or none. Errors are of type
 // [*net.OpError], except for [io.EOF].
 type MessageConn struct {
-	s                  *stream
+	s                  *engineConn
 	sending, receiving contextMutex
 }
 
@@ -27,7 +27,7 @@ func newMessageConn(c net.Conn, err error) (*MessageConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &MessageConn{s: c.(*stream), sending: make(contextMutex, 1), receiving: make(contextMutex, 1)}, nil
+	return &MessageConn{s: c.(*engineConn), sending: make(contextMutex, 1), receiving: make(contextMutex, 1)}, nil
 }
 
 // A contextMutex is a mutex whose waiters give up when their context ends.

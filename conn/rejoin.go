@@ -9,21 +9,21 @@ import (
 	"github.com/verbline/verbline/internal/path"
 )
 
-// A streamOwner is a stream as its engine sees it.
-type streamOwner stream
+// An engineOwner is an engineConn as its engine sees it.
+type engineOwner engineConn
 
-func (o *streamOwner) Line(line []byte) error { return o.inbox.Line(line) }
+func (o *engineOwner) Line(line []byte) error { return o.inbox.Line(line) }
 
-func (o *streamOwner) FailedOver(cause error) {
-	s := (*stream)(o)
+func (o *engineOwner) FailedOver(cause error) {
+	s := (*engineConn)(o)
 	<-s.started
 	s.t.limitSilence(s.socket, false)
 	s.t.record(failedOver, fallback(cause), s.RemoteAddr())
 	s.t.busy.Go(s.rejoin)
 }
 
-func (o *streamOwner) Ended() {
-	s := (*stream)(o)
+func (o *engineOwner) Ended() {
+	s := (*engineConn)(o)
 	<-s.started
 	s.ended()
 	s.release()
@@ -32,7 +32,7 @@ func (o *streamOwner) Ended() {
 
 // rejoin repeats the handshake inside the connection until it is back on RDMA or
 // has ended. The dialler sets the pace.
-func (s *stream) rejoin() {
+func (s *engineConn) rejoin() {
 	lines := s.inbox.Tunnel(s.ctx, s.engine.SendLine)
 	attempt := s.answerAgain
 	if s.dialler {
@@ -54,7 +54,7 @@ func (s *stream) rejoin() {
 	}
 }
 
-func (s *stream) dialAgain(lines handshake.Lines) (handshake.Outcome, error) {
+func (s *engineConn) dialAgain(lines handshake.Lines) (handshake.Outcome, error) {
 	if err := sleep(s.ctx, s.backOff.Next(time.Now(), rand.Float64())); err != nil {
 		return handshake.Outcome{}, err
 	}
@@ -69,7 +69,7 @@ func (s *stream) dialAgain(lines handshake.Lines) (handshake.Outcome, error) {
 	return s.t.side.Dial(s.ctx, lines, call)
 }
 
-func (s *stream) answerAgain(lines handshake.Lines) (handshake.Outcome, error) {
+func (s *engineConn) answerAgain(lines handshake.Lines) (handshake.Outcome, error) {
 	// No dialler is due sooner, and none may keep the device busy.
 	if err := sleep(s.ctx, path.FirstRetry/2); err != nil {
 		return handshake.Outcome{}, err

@@ -134,7 +134,7 @@ func (t *Transport) admit(c connection) (net.Conn, error) {
 	closed := t.ctx.Err() != nil
 	if !closed {
 		t.conns[c] = struct{}{}
-		if s, framed := c.(*stream); framed && s.fellBack == nil {
+		if s, framed := c.(*engineConn); framed && s.fellBack == nil {
 			t.rdmaOpened++
 		}
 	}

@@ -11,7 +11,7 @@ type Receiver struct {
 
 	// These count the bytes that were written to the target, that have left it, and
 	// that the sender has been told have left it.
-	placed, vacated, told uint64
+	written, vacated, told uint64
 
 	answerDue bool
 	recalled  bool
@@ -39,16 +39,16 @@ func (r *Receiver) Written(n uint64) (int, error) {
 	if r.size == 0 {
 		return 0, errors.New("a write without a target")
 	}
-	at := r.placed % r.size
-	if room := min(r.size-(r.placed-r.told), r.size-at); n == 0 || n > room {
+	at := r.written % r.size
+	if room := min(r.size-(r.written-r.told), r.size-at); n == 0 || n > room {
 		return 0, fmt.Errorf("a write of %d bytes with room for %d in the target", n, room)
 	}
-	r.placed += n
+	r.written += n
 	return int(at), nil
 }
 
 // Vacate records that every byte written so far has left the target.
-func (r *Receiver) Vacate() { r.vacated = r.placed }
+func (r *Receiver) Vacate() { r.vacated = r.written }
 
 // VacatedDue reports whether to tell the sender of the room it has regained. A
 // quarter of the target keeps such frames rare and the pipeline full.

@@ -22,11 +22,11 @@ const (
 
 // A Sender is the writing end. The zero value is ready to use.
 type Sender struct {
-	target          Target
-	placed, vacated uint64
-	announced       bool
-	returnDue       bool
-	declined        int // This many bytes go eagerly before the next announcement.
+	target           Target
+	written, vacated uint64
+	announced        bool
+	returnDue        bool
+	declined         int // This many bytes go eagerly before the next announcement.
 }
 
 // Next says what to do with a large transfer.
@@ -42,7 +42,7 @@ func (s *Sender) Next() Step {
 	return Announce
 }
 
-func (s *Sender) room() uint64 { return uint64(s.target.Size) - (s.placed - s.vacated) }
+func (s *Sender) room() uint64 { return uint64(s.target.Size) - (s.written - s.vacated) }
 
 // Announced records that an announcement was sent.
 func (s *Sender) Announced() { s.announced = true }
@@ -63,9 +63,9 @@ func (s *Sender) Answered(t Target) error {
 // Place claims room for up to n bytes, and returns where they go.
 func (s *Sender) Place(n int) Target {
 	size := uint64(s.target.Size)
-	at := s.placed % size
+	at := s.written % size
 	take := min(uint64(n), s.room(), size-at)
-	s.placed += take
+	s.written += take
 	return Target{Addr: s.target.Addr + at, Key: s.target.Key, Size: uint32(take)}
 }
 
@@ -75,8 +75,8 @@ func (s *Sender) SentEagerly(n int) { s.declined = max(s.declined-n, 0) }
 // Vacated takes in the total that the receiver has moved out of the target. An
 // error means that the peer broke the rules.
 func (s *Sender) Vacated(total uint64) error {
-	if s.target.Size == 0 || total < s.vacated || total > s.placed {
-		return fmt.Errorf("%d bytes vacated of %d written to the target", total, s.placed)
+	if s.target.Size == 0 || total < s.vacated || total > s.written {
+		return fmt.Errorf("%d bytes vacated of %d written to the target", total, s.written)
 	}
 	s.vacated = total
 	return nil

@@ -1,6 +1,7 @@
 // Package due is how the layers of a connection ask its engine for work.
 //
-// A layer never wakes a goroutine, starts one or sets a timer. It marks the work
-// in the connection's [Set], and the engine does all that is marked before it
-// unlocks or waits. So a change cannot be made and its consequence forgotten.
+// A layer starts no goroutine, and leaves the connection's timer to the engine. It
+// wakes a single call through [Caller], and marks all other work in the connection's
+// [Set]. The engine does all that is marked before it unlocks or waits, so whoever
+// calls a layer has nothing to remember.
 package due

@@ -72,8 +72,9 @@ func (b *Bytes) read(p []byte) (n int, err error) {
 		return 0, err
 	}
 	r.Begin(p)
-	if room := r.Room(); room > 0 && room < len(p) && e.link != nil && e.link.Backlog() {
-		e.link.Process(true)
+	// If stored bytes have filled part of p, the link may have more that can go with them.
+	if room := r.Room(); room > 0 && room < len(p) && e.polled != nil && e.polled.Backlog() {
+		e.polled.Process(true)
 	}
 	for r.Room() == len(p) {
 		err = e.stream.EndOfInput()
@@ -117,8 +118,9 @@ func (b *Bytes) readError() error {
 // Write is that of a [net.Conn]. The bytes that it counts will be delivered.
 func (b *Bytes) Write(p []byte) (int, error) {
 	e := b.e
+	// This needs no turn, since the link declines while another Write is part-way.
 	if len(p) <= link.MaxAtOnce && e.mu.TryLock() {
-		sent := e.active != nil && !b.writeBy.passed && e.stream.End.Writable() && e.active.SendAtOnce(p)
+		sent := e.running != nil && !b.writeBy.passed && e.stream.End.Writable() && e.running.SendAtOnce(p)
 		e.unlock()
 		if sent {
 			return len(p), nil
@@ -144,10 +146,7 @@ func (b *Bytes) write(buffers [][]byte) (n int, err error) {
 		total += len(p)
 	}
 	if err := b.writeError(); err != nil {
-		if !b.writeBy.passed && e.stream.DiscardWrite(total) {
-			return total, nil
-		}
-		return 0, err
+		return b.refuseWrite(total, err)
 	}
 
 	for _, p := range buffers {
@@ -159,7 +158,7 @@ func (b *Bytes) write(buffers [][]byte) (n int, err error) {
 			}
 			out.Coming = total - n
 			if taken > 0 {
-				e.yield()
+				e.transmitAndYield()
 			} else {
 				e.wait(&e.callers.writer)
 			}
@@ -171,7 +170,17 @@ func (b *Bytes) write(buffers [][]byte) (n int, err error) {
 	return n, err
 }
 
-// writeError puts the deadline first. Close, which must come before it, has cleared it.
+// refuseWrite fails a write of n bytes with err, unless it is the one that TCP would
+// take after the peer has closed.
+func (b *Bytes) refuseWrite(n int, err error) (int, error) {
+	discarded := !b.writeBy.passed && b.e.stream.DiscardWrite(n)
+	if discarded {
+		return n, nil
+	}
+	return 0, err
+}
+
+// writeError checks the deadline first. Close clears that, so it does not hide net.ErrClosed.
 func (b *Bytes) writeError() error {
 	if b.writeBy.passed {
 		return os.ErrDeadlineExceeded

@@ -28,8 +28,8 @@ func (e *Engine) CloseWrite() error {
 }
 
 // Close wakes every caller, and returns once the peer's library holds all that
-// was written. If that takes too long it returns an error, and delivery goes on
-// for a while.
+// was written, or the peer has closed too. If that takes too long it returns an
+// error, and delivery goes on for a while.
 func (e *Engine) Close() error {
 	e.mu.Lock()
 	defer e.unlock()
@@ -43,14 +43,15 @@ func (e *Engine) Close() error {
 	}
 	e.awaitDelivery()
 	if e.Messages != nil {
-		e.Messages.rma.Target.CloseAll() // Until now, a late WRITE could have cost a message its link.
+		// Any sooner, a WRITE to a revoked key could fail the link with our messages still on it.
+		e.Messages.rma.Target.CloseAll()
 	}
 
 	switch n := e.stream.Out.Unacked(); {
 	case n == 0 || end.PeerClosed():
 		return nil
 	case end.Ended():
-		return fmt.Errorf("%d bytes may not have arrived: %w", n, end.Failure())
+		return fmt.Errorf("%d bytes may not have arrived: %w", n, end.Cause())
 	default:
 		return fmt.Errorf("%d bytes have not arrived yet: %w", n, os.ErrDeadlineExceeded)
 	}
@@ -91,7 +92,7 @@ func (e *Engine) streamEnded() {
 	}
 	e.contexts.clear()
 	e.act(e.path.End(e.stream.End.Closed() || e.stream.End.PeerClosed()))
-	if e.link == nil {
+	if e.polled == nil {
 		e.stream.Drained()
 	}
 

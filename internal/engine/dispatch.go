@@ -21,14 +21,15 @@ func (e *Engine) locked(f func()) {
 
 // dispatch does the work that the layers have marked.
 func (e *Engine) dispatch() {
-	if e.due.Has(^e.timer.covers) {
+	if e.due.Has(^e.timer.arranged) {
 		e.doWork()
 	}
 }
 
+// endings are followed before transmitting, which may itself cause one.
+const endings = due.LinkFailed | due.StreamEnded
+
 func (e *Engine) doWork() {
-	// An ending comes before transmitting, which may itself cause one.
-	const endings = due.LinkFailed | due.StreamEnded
 	for e.due.Has(endings | due.Transmit) {
 		if e.due.Has(endings) {
 			e.followEndings()
@@ -39,10 +40,11 @@ func (e *Engine) doWork() {
 		if e.carrier != nil {
 			e.carrier.Transmit()
 		}
+		// What Transmit had to leave waits for an arrival, which will mark it again.
 		e.due.Take(due.Transmit)
 	}
 
-	work := e.due.Take(^e.timer.covers)
+	work := e.due.Take(^e.timer.arranged)
 	if work&due.Tick != 0 {
 		e.armAckTimer()
 	}
@@ -55,10 +57,11 @@ func (e *Engine) doWork() {
 }
 
 func (e *Engine) followEndings() {
-	if e.due.Take(due.LinkFailed) != 0 && e.link != nil {
+	work := e.due.Take(endings)
+	if work&due.LinkFailed != 0 && e.polled != nil {
 		e.linkFailed()
 	}
-	if e.due.Take(due.StreamEnded) != 0 {
+	if work&due.StreamEnded != 0 {
 		e.streamEnded()
 	}
 }
@@ -85,9 +88,9 @@ func (e *Engine) wakeCallers(work due.Work) {
 	}
 }
 
-// yield is called between the pieces of a long write. It sends what has been copied,
+// transmitAndYield is called between the pieces of a long write. It sends what has been copied,
 // which overlaps the copy with the transfer, and lets other calls have the lock.
-func (e *Engine) yield() {
+func (e *Engine) transmitAndYield() {
 	e.transmitAndPoll()
 	e.dispatch()
 	if e.pollable() && !e.callers.resuming {

@@ -1,5 +1,5 @@
 // Package engine runs one end of a connection. The layers below it hold the
-// connection's state and never block. The engine has the lock, the timers and the
+// connection's state and never wait for the peer. The engine has the lock, the timers and the
 // goroutines, and passes events from one layer to another.
 //
 // One mutex guards an [Engine] and all its layers. Unexported methods expect it to be

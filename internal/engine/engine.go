@@ -69,10 +69,12 @@ type Engine struct {
 	path   path.Path
 	poller progress.Poller
 
+	// While the path is Active, the last four are one link. In a failover only polled and
+	// source are left, until the link has ended. On the socket, carrier is tcp.
 	tcp     *tcp.Link
-	link    link.Polled     // It is set from Attach until it has been drained.
-	active  link.Polled     // This is link, until it is stopped.
-	source  progress.Source // This is link too, converted once.
+	polled  link.Polled     // It is set from Attach until the link has ended.
+	running link.Polled     // This is polled, until that is stopped.
+	source  progress.Source // This is polled too, kept to save a conversion at each poll.
 	carrier link.Link       // This carries the payload. It is nil during a failover.
 	shared  link.Conn       // This is the connection as its links see it.
 	port    link.Port       // The newest polled link was on this port.
@@ -93,7 +95,7 @@ type Engine struct {
 // New starts an engine, which takes over cfg's socket and link.
 func New(cfg Config) *Engine {
 	e := &Engine{cfg: cfg, path: path.New(cfg.Strict)}
-	e.cfg.Link = nil // It must not outlive its use.
+	e.cfg.Link = nil // A second reference would keep a failed link from being collected.
 	e.stream = stream.New(cfg.Window, cfg.PeerWindow, &e.due)
 	e.mu.init()
 	e.callers.init(&e.poller)

@@ -172,7 +172,7 @@ func (p *itemPlayer) flush() {
 			_, _ = p.socket.Write(p.record(wire.Data, p.toSend.Len()))
 		case p.credits.Room() > 0:
 			frame := p.frame(wire.OpData, p.toSend.Len())
-			frame[1] |= byte(wire.Backlog)
+			frame[1] |= byte(wire.MoreWaiting)
 			p.post(rdma.Send{Op: rdma.OpSend}, frame)
 			waits = 0
 		default:

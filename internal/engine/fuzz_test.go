@@ -145,7 +145,7 @@ var (
 	fin = recordStep(wire.Fin, 0)
 
 	eagerly = []step{
-		frameStep(wire.OpData, 3), {appWrite, 0, 20}, frameStep(wire.OpData, 99).flip(1, wire.Backlog|wire.AckNow), {appRead, 0, 2},
+		frameStep(wire.OpData, 3), {appWrite, 0, 20}, frameStep(wire.OpData, 99).flip(1, wire.MoreWaiting|wire.AckNow), {appRead, 0, 2},
 		frameStep(wire.OpData, 99).flip(1, wire.Blocked), frameStep(wire.OpUpdate, 0), {wait, 0, 200}, frameStep(wire.OpUpdate, 0), fin,
 	}
 	borrowing = []step{

@@ -52,7 +52,7 @@ func (m *Messages) linkStopped() {
 // release gives the application's buffers back, once no device can reach them.
 func (m *Messages) release() {
 	m.rma.Target.CloseAll()
-	m.rma.Initiator.FailAll(m.e.stream.End.Failure())
+	m.rma.Initiator.FailAll(m.e.stream.End.Cause())
 	m.conn.Receiver.Detach()
 }
 
@@ -93,7 +93,7 @@ func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byt
 		case message.Sent:
 			return nil
 		case message.More:
-			e.yield()
+			e.transmitAndYield()
 		case message.OfferedBriefly:
 			m.offerBy.set(e, time.Now().Add(offerFor))
 			fallthrough

@@ -53,7 +53,7 @@ func (m *Messages) replyError(ctx context.Context) error {
 	case end.Closed():
 		return net.ErrClosed
 	case end.Ended():
-		return end.Failure()
+		return end.Cause()
 	}
 	return ctx.Err()
 }
@@ -75,7 +75,6 @@ func (m *Messages) Flush(ctx context.Context) error {
 				return rma.Unknown(err)
 			}
 			flush.Fenced()
-			w.moveTo(&e.callers.flushers, flush.Through())
 			continue
 		}
 		if err := m.replyError(ctx); err != nil {

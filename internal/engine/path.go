@@ -36,10 +36,10 @@ func (e *Engine) act(todo path.Action) {
 			return
 		}
 	}
-	if todo&path.FailOver != 0 {
+	if todo&path.AnnounceFailover != 0 {
 		e.announceFailover(e.path.Cause().Err)
 	}
-	if todo&path.Fail != 0 {
+	if todo&path.EndConnection != 0 {
 		e.stream.Fail(&LinkError{e.path.Cause().Err})
 	}
 	if todo&path.SendProbe != 0 {
@@ -56,10 +56,10 @@ func (e *Engine) act(todo path.Action) {
 // followPath gives the payload to the link that the path's state names.
 func (e *Engine) followPath() {
 	e.due.Mark(due.Transmit)
-	e.active, e.carrier, e.tcp.Role = nil, nil, tcp.ControlOnly
+	e.running, e.carrier, e.tcp.Role = nil, nil, tcp.ControlOnly
 	switch e.path.State() {
 	case path.Active:
-		e.active, e.carrier = e.link, e.link
+		e.running, e.carrier = e.polled, e.polled
 	case path.OnSocket:
 		e.carrier, e.tcp.Role = e.tcp, tcp.Carrying
 	case path.StandingBy:
@@ -68,7 +68,7 @@ func (e *Engine) followPath() {
 }
 
 func (e *Engine) attach(l link.Polled) {
-	e.link, e.source, e.port = l, l, l.Port()
+	e.polled, e.source, e.port = l, l, l.Port()
 	l.Attach(e.shared)
 	todo := e.path.Attach()
 	if memory, ok := l.(link.RemoteMemory); ok && e.Messages != nil {
@@ -79,10 +79,10 @@ func (e *Engine) attach(l link.Polled) {
 
 // linkFailed passes on what the link has reported.
 func (e *Engine) linkFailed() {
-	isSymptomOnly, err := e.link.Failure()
-	cause := path.Cause{Err: err, Source: path.Local}
+	isSymptomOnly, err := e.polled.Failure()
+	cause := path.Cause{Err: err, Authority: path.Local}
 	if isSymptomOnly {
-		cause.Source = path.Symptom
+		cause.Authority = path.Symptom
 	}
 	e.act(e.path.LinkFailed(cause))
 	e.due.Mark(due.WakeAll) // A teardown may be waiting for an explanation.
@@ -91,9 +91,9 @@ func (e *Engine) linkFailed() {
 // switchArrived passes on the peer's Switch. An error means that the peer broke the rules.
 func (e *Engine) switchArrived(r *wire.Record, body []byte) error {
 	reason := wire.ParseReason(body)
-	cause := path.Cause{Err: e.cfg.PeerCause(reason), Source: path.Peer}
+	cause := path.Cause{Err: e.cfg.PeerCause(reason), Authority: path.Peer}
 	if reason == nil {
-		cause.Source = path.Symptom
+		cause.Authority = path.Symptom
 	}
 	todo, err := e.path.SwitchArrived(r.Epoch, r.Offset, cause)
 	e.act(todo)
@@ -103,7 +103,7 @@ func (e *Engine) switchArrived(r *wire.Record, body []byte) error {
 
 func (e *Engine) sendSwitch() {
 	var reason []byte
-	if cause := e.path.Cause(); cause.Source == path.Local {
+	if cause := e.path.Cause(); cause.Authority == path.Local {
 		reason = e.cfg.Explain(cause.Err).Encode()
 	}
 	e.tcp.Send(wire.Record{Type: wire.Switch, Epoch: e.path.Epoch(), Offset: e.stream.Received()}, reason)
@@ -111,8 +111,8 @@ func (e *Engine) sendSwitch() {
 
 func (e *Engine) sendArrivals() {
 	answer := wire.Record{Type: wire.Arrivals, Epoch: e.path.ProbedEpoch()}
-	if e.link != nil && answer.Epoch == e.path.Epoch() {
-		answer.Offset = e.link.Counts().FramesArrived
+	if e.polled != nil && answer.Epoch == e.path.Epoch() {
+		answer.Offset = e.polled.Counts().FramesArrived
 	}
 	e.tcp.Send(answer, nil)
 }
@@ -128,8 +128,8 @@ func (e *Engine) announceFailover(cause error) {
 
 // stopLink starts to give up the link. Letting go never waits for the peer.
 func (e *Engine) stopLink() {
-	l := e.link
-	l.Stop()
+	l := e.polled
+	l.StopSending()
 	if e.Messages != nil {
 		e.Messages.linkStopped()
 	}
@@ -151,9 +151,9 @@ func (e *Engine) tearDown(l link.Polled) {
 	e.locked(l.Drain)
 	if disconnected {
 		e.locked(e.linkEnded)
-		l.Close()
+		l.Destroy()
 	} else {
-		l.Close()
+		l.Destroy()
 		e.locked(e.linkEnded)
 	}
 
@@ -175,10 +175,10 @@ func (e *Engine) awaitPollerAndExplanation() {
 
 // linkEnded tells the layers that the link will neither deliver nor touch anything more.
 func (e *Engine) linkEnded() {
-	e.link, e.source = nil, nil
+	e.polled, e.source = nil, nil
 	e.stream.Out.LinkEnded()
 	if e.Messages != nil {
-		e.Messages.rma.LinkEnded(cmp.Or(e.path.Cause().Err, e.stream.End.Failure()))
+		e.Messages.rma.LinkEnded(cmp.Or(e.path.Cause().Err, e.stream.End.Cause()))
 	}
 	if e.stream.End.Ended() {
 		e.stream.Drained()
@@ -192,7 +192,11 @@ func (e *Engine) linkEnded() {
 func (e *Engine) SendLine(line []byte, yes bool) error {
 	e.mu.Lock()
 	defer e.unlock()
-	if e.stream.End.Ended() || !e.tcp.SendLine(line) {
+	if e.stream.End.Ended() {
+		return net.ErrClosed
+	}
+	queued := e.tcp.SendLine(line)
+	if !queued {
 		return net.ErrClosed
 	}
 	if yes {

@@ -8,12 +8,12 @@ import (
 )
 
 // pollable reports whether there is a link to poll, and nobody is polling it.
-func (e *Engine) pollable() bool { return e.active != nil && !e.poller.Polling() }
+func (e *Engine) pollable() bool { return e.running != nil && !e.poller.Polling() }
 
 // poll takes one turn as the poller, after a dispatch. It unlocks while it looks for
 // arrivals, and then processes them.
 func (e *Engine) poll(mode progress.Mode) {
-	l, answersProbe := e.active, false
+	l, answersProbe := e.running, false
 	if !l.Backlog() {
 		answersProbe = e.path.WantsPoll()
 		if answersProbe {
@@ -29,7 +29,7 @@ func (e *Engine) poll(mode progress.Mode) {
 	}
 	l.Process(e.readWaiting())
 	e.due.Mark(due.Transmit) // The link may have got credit, or things to answer.
-	if e.active == nil {
+	if e.running == nil {
 		e.due.Mark(due.WakeAll) // The link has stopped, and its teardown waits for its poller.
 	} else if answersProbe {
 		e.act(e.path.Polled())
@@ -51,7 +51,7 @@ func (e *Engine) transmitAndPoll() {
 func (e *Engine) ensurePoller() {
 	switch {
 	case !e.pollable():
-	case e.callers.resuming: // That caller will wait, or else unlock, and so come here.
+	case e.callers.resuming: // That caller will poll in wait, or come here from unlock.
 	case e.callers.asleep > 0:
 		e.callers.wakeOne()
 	default:

@@ -15,10 +15,10 @@ func (e *Engine) readSocket() {
 	for {
 		record, body, err := reader.Next()
 		var violation error
-		if errors.As(err, new(tcp.MalformedError)) {
-			violation = err
-		} else if err == nil && record.Type == wire.Handshake {
+		if err == nil && record.Type == wire.Handshake {
 			violation = e.cfg.Owner.Line(body)
+		} else if err != nil && errors.As(err, new(tcp.MalformedError)) {
+			violation = err
 		}
 
 		e.mu.Lock()
@@ -28,7 +28,7 @@ func (e *Engine) readSocket() {
 		switch {
 		case violation != nil:
 			e.stream.ProtocolError(violation)
-		case err != nil && e.path.Doomed():
+		case err != nil && e.path.StrictAndPeerLeft():
 			e.stream.Fail(&LinkError{e.path.Cause().Err})
 		case err != nil:
 			e.stream.Fail(err)

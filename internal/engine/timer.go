@@ -19,12 +19,16 @@ const (
 // timer gives the layers their ticks. It runs only while something is in flight or on loan.
 type timer struct {
 	*time.Timer
-	covers       due.Work // This is due.Tick while the timer will fire within ackDelay.
+
+	// This is due.Tick while the timer will fire within ackDelay, and otherwise 0.
+	// dispatch masks it out, so that a busy connection does not reset the timer for each frame.
+	arranged due.Work
+
 	lastSlowTick time.Time
 }
 
 func (e *Engine) armAckTimer() {
-	e.timer.covers = due.Tick
+	e.timer.arranged = due.Tick
 	e.tickIn(ackDelay)
 }
 
@@ -42,7 +46,7 @@ func (e *Engine) tickIn(d time.Duration) {
 func (e *Engine) tick() {
 	e.mu.Lock()
 	defer e.unlock()
-	e.timer.covers = 0
+	e.timer.arranged = 0
 	e.due.Take(due.Tick)
 	e.stream.Tick()
 	now := time.Now()
@@ -51,7 +55,7 @@ func (e *Engine) tick() {
 		e.tickSlowly()
 	}
 	e.dispatch()
-	if e.timer.covers == 0 && e.needsSlowTicks() {
+	if e.timer.arranged == 0 && e.needsSlowTicks() {
 		e.tickIn(slowTick - now.Sub(e.timer.lastSlowTick))
 	}
 }
@@ -76,13 +80,13 @@ func (e *Engine) tickSlowly() {
 
 // awaitsDevice reports whether a one-sided transfer is under way on the active link.
 func (e *Engine) awaitsDevice() bool {
-	return e.active != nil && e.Messages != nil && e.Messages.rma.Initiator.AwaitsDevice()
+	return e.running != nil && e.Messages != nil && e.Messages.rma.Initiator.AwaitsDevice()
 }
 
 func (e *Engine) traffic() path.Traffic {
-	if e.active == nil {
+	if e.running == nil {
 		return path.Traffic{}
 	}
-	counts := e.active.Counts()
+	counts := e.running.Counts()
 	return path.Traffic{FramesSent: counts.FramesSent, Heard: counts.FramesArrived + counts.Transfers}
 }

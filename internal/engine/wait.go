@@ -171,6 +171,7 @@ func (w *waiter) moveTo(list *fifo.List[*waiter], mark uint64) {
 }
 
 // wakeThrough wakes the waiters of an ordered list whose marks count has reached.
+// They move to the others, so that the next call does not pass them again.
 func (c *callers) wakeThrough(list *fifo.List[*waiter], count uint64) {
 	for n := list.Front(); n != nil && n.Value.mark <= count; n = list.Front() {
 		c.others.Push(n)

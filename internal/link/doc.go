@@ -10,10 +10,10 @@
 //
 //	Attach
 //	Transmit, SendAtOnce, Poll, Wait, Process, SlowTick    any number of times
-//	Stop         nothing is sent from here on, but a last Process may follow
+//	StopSending  a last Process may follow
 //	Disconnect   nobody is polling by now, or will again
 //	Drain        nothing is delivered after this
-//	Close
+//	Destroy
 //	Release
 //
 // A link that no engine takes over gets only Discard.

@@ -56,8 +56,8 @@ type Polled interface {
 	// the link has ended, as happens when the peer lets go of its end.
 	Failure() (isSymptomOnly bool, err error)
 
-	// Stop makes the link send nothing more.
-	Stop()
+	// StopSending makes the link send nothing more.
+	StopSending()
 
 	// Disconnect is called without the lock. It makes the device leave the
 	// connection's memory alone, and reports whether that is certain.
@@ -66,8 +66,8 @@ type Polled interface {
 	// Drain processes all that had arrived by then.
 	Drain()
 
-	// Close is called without the lock. It destroys the link, and the peer's keys.
-	Close()
+	// Destroy is called without the lock. It destroys the link, and the peer's keys.
+	Destroy()
 
 	// Release gives back the memory that the link had borrowed or retained.
 	Release()

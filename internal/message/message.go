@@ -80,12 +80,15 @@ func (c *shared) keys() *buffer.Keys {
 // A Writer appends items to a stream.
 type Writer struct{ stream *stream.Stream }
 
-// Open reports whether items can still be sent.
-func (w *Writer) Open() bool { return w.stream.End.Appendable() }
+// CanSend reports whether items can still be sent.
+func (w *Writer) CanSend() bool { return w.stream.End.Appendable() }
+
+// Closed reports whether this side's application has closed the connection.
+func (w *Writer) Closed() bool { return w.stream.End.Closed() }
 
 // Send appends a whole item of the library's own, unless the stream has ended.
 func (w *Writer) Send(it wire.Item, payload []byte) {
-	if w.Open() {
+	if w.CanSend() {
 		it.Payload = len(payload)
 		w.begin(it, false)
 		w.stream.Out.Append(payload, false)

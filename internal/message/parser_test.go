@@ -45,7 +45,7 @@ func TestItemsMayBeCutAnywhere(t *testing.T) {
 		for _, piece := range pieces {
 			b.inject(piece)
 		}
-		require.NoError(t, b.stream.End.Failure())
+		require.NoError(t, b.stream.End.Cause())
 		require.Zero(t, b.stream.Window().Unread())
 		require.Equal(t, []operation{
 			{wire.Item{Tag: wire.Do, Payload: 7, Args: [wire.MaxArgs]uint64{1, 2, 3}}, "operand"},
@@ -83,9 +83,9 @@ func TestItemsThatBreakTheRulesEndTheStreamWithoutAnEOF(t *testing.T) {
 		_, b := newPair(t)
 		last := len(items) - 1
 		b.inject(slices.Concat(items[:last]...))
-		require.NoError(t, b.stream.End.Failure(), name)
+		require.NoError(t, b.stream.End.Cause(), name)
 		b.inject(items[last])
-		assert.ErrorIs(t, b.stream.End.Failure(), syscall.EPROTO, name)
+		assert.ErrorIs(t, b.stream.End.Cause(), syscall.EPROTO, name)
 
 		require.NoError(t, b.stream.FinArrived(b.stream.Received(), 0))
 		assert.NotErrorIs(t, b.stream.EndOfInput(), io.EOF, name)
@@ -111,10 +111,10 @@ func TestPeerThatTakesNoRepliesIsCutOff(t *testing.T) {
 	_, b := newPair(t)
 	b.stream.Out.AppendPart(b.Pool.Adopt(make([]byte, maxUnacked+1), false), buffer.Remote{}, false)
 	b.inject(item(wire.Done, ""))
-	require.NoError(t, b.stream.End.Failure(), "the application's own buffer is no reply")
+	require.NoError(t, b.stream.End.Cause(), "the application's own buffer is no reply")
 
 	b.stream.Out.Append(make([]byte, maxUnacked+1), false)
 	b.inject(item(wire.Done, ""))
-	assert.ErrorIs(t, b.stream.End.Failure(), syscall.EPROTO)
+	assert.ErrorIs(t, b.stream.End.Cause(), syscall.EPROTO)
 	assert.Len(t, b.operations, 1)
 }

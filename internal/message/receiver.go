@@ -51,6 +51,7 @@ type front struct {
 	state frontState
 	taken int // This much of the body has left the inbox.
 	held  buffer.Part
+	lost  error       // It is set if there was no memory to keep the body in.
 	key   *buffer.Key // It is set if the body was given a place.
 }
 
@@ -91,6 +92,9 @@ func (r *Receiver) Header() (header []byte, size int, ok bool) {
 // Prepare makes dst.Bytes exactly the memory for the oldest message's body. If
 // dst.Own is set, dst.Part is then the caller's to release.
 func (r *Receiver) Prepare(dst *Destination) (err error) {
+	if r.front.lost != nil {
+		return r.front.lost
+	}
 	size := r.queue.Front().size
 	if dst.Own {
 		dst.Part, err = r.conn.Pool.ForMessage(size, r.conn.keys())
@@ -190,7 +194,7 @@ func (r *Receiver) GiveUp(dst *Destination) {
 func (r *Receiver) keepCopy(body []byte) {
 	held, err := r.conn.Pool.ForMessage(len(body), nil)
 	if err != nil {
-		r.inbox.Room = nil
+		r.front.lost, r.inbox.Room = err, nil
 		r.conn.stream.Fail(err)
 		return
 	}

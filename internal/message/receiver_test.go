@@ -146,7 +146,7 @@ func TestGivingUpWithNowhereToKeepTheBodyEndsTheStream(t *testing.T) {
 			want = nil // Nobody will ask for the body.
 		}
 		b.Receiver.GiveUp(dst)
-		assert.Equal(t, want, b.stream.End.Failure())
+		assert.Equal(t, want, b.stream.End.Cause())
 		assert.Empty(t, b.Receiver.inbox.Room)
 	}
 }

@@ -109,13 +109,13 @@ func (e *end) carry(n int) {
 		piece := c.Data[from:][:k]
 		out.SentFromChunk(k)
 		e.frame(k)
-		if _, place := c.Place(); c.Route() == stream.Placed {
+		if _, place := c.Place(); c.Route() == stream.Direct {
 			copy(e.peer.device.opened[place.Key][place.Plus(from).Addr:], piece)
-			to.DeliverPlaced(k)
+			require.NoError(e.t, to.DeliverPlaced(k))
 		} else {
 			to.Deliver(piece, false)
 		}
-		require.NoError(e.t, to.End.Failure())
+		require.NoError(e.t, to.End.Cause())
 		n -= k
 	}
 }

@@ -162,7 +162,7 @@ func (s *Sender) startCopying(m *Outgoing) SendStatus {
 	return More
 }
 
-// copyBody appends one item of the body.
+// copyBody appends one item of the body. The outbox's Coming counts what is left of it.
 func (s *Sender) copyBody(m *Outgoing, body [][]byte) SendStatus {
 	out := &s.conn.stream.Out
 	n := min(out.Coming, maxItemBody)

@@ -93,7 +93,7 @@ func TestAbandonedMessageIsNeverSeen(t *testing.T) {
 func TestWriterDropsItemsOnceTheStreamIsClosed(t *testing.T) {
 	a, _ := newPair(t)
 	a.stream.CloseWrite()
-	assert.False(t, a.Writer.Open())
+	assert.False(t, a.Writer.CanSend())
 	a.Receiver.SendRoom()
 	assert.Zero(t, a.stream.Out.Written())
 }

@@ -46,11 +46,11 @@ const (
 	// Rewind asks for the stream to be sent again from [Path.PeerOffset].
 	Rewind
 
-	// FailOver says that payload now goes over the socket.
-	FailOver
+	// AnnounceFailover says that payload now goes over the socket.
+	AnnounceFailover
 
-	// Fail asks for the connection to be ended with [Path.Cause].
-	Fail
+	// EndConnection asks for the connection to be ended with [Path.Cause].
+	EndConnection
 
 	// SendProbe asks for a Probe record.
 	SendProbe
@@ -67,16 +67,16 @@ const graceTicks = 4
 
 // A Cause is why a link ended.
 type Cause struct {
-	Err    error
-	Source Source
+	Err       error
+	Authority Authority
 }
 
-// A Source says how much a cause is worth. A later one explains more.
-type Source uint8
+// An Authority says how much a cause is worth. A later one explains more.
+type Authority uint8
 
 const (
 	// Symptom only shows that the link has ended, as a flushed request does.
-	Symptom Source = iota
+	Symptom Authority = iota
 
 	// Peer is the peer's own account.
 	Peer
@@ -125,7 +125,7 @@ func (p *Path) OnLink() bool { return p.onLink }
 // AwaitsExplanation reports whether to put off draining a link that has shown only
 // a symptom. An event that tells more may be close behind.
 func (p *Path) AwaitsExplanation() bool {
-	return p.state == Draining && p.cause.Source == Symptom && !p.peerSwitched
+	return p.state == Draining && p.cause.Authority == Symptom && !p.peerSwitched
 }
 
 // Accept records that this side has said yes to a new link.
@@ -169,14 +169,14 @@ func (p *Path) LinkFailed(cause Cause) (todo Action) {
 		p.state, p.cause, p.answer.awaitsPoll = Draining, cause, false
 		todo = StopLink
 	case Draining, AwaitingOffset:
-		if cause.Source > p.cause.Source {
+		if cause.Authority > p.cause.Authority {
 			p.cause = cause
 		}
 	default:
 		return 0
 	}
 	// A symptom alone may only mean that the peer has closed.
-	if p.strict && (p.cause.Source != Symptom || p.peerSwitched) {
+	if p.strict && (p.cause.Authority != Symptom || p.peerSwitched) {
 		p.onLink = false
 	}
 	return todo
@@ -217,18 +217,18 @@ func (p *Path) complete() Action {
 	p.peerSwitched, p.peerCause, p.onLink = false, Cause{}, false
 	if p.strict {
 		p.state = Closed
-		return Rewind | Fail
+		return Rewind | EndConnection
 	}
 	p.state = OnSocket
-	return Rewind | FailOver
+	return Rewind | AnnounceFailover
 }
 
 // ErrAborted is why a strict path has lost a link that had reported nothing.
 var ErrAborted = errors.New("the connection broke off, and its RDMA link with it")
 
-// Doomed reports whether a strict path has heard that the peer has left the link. Its
+// StrictAndPeerLeft reports whether a strict path has heard that the peer has left the link. Its
 // cause then explains the connection's end better than the socket can.
-func (p *Path) Doomed() bool { return p.strict && p.peerSwitched }
+func (p *Path) StrictAndPeerLeft() bool { return p.strict && p.peerSwitched }
 
 // End records that the connection has ended. If either side had called Close it is
 // orderly, which explains whatever the link has reported meanwhile.
@@ -258,14 +258,14 @@ func (p *Path) inGrace() bool { return p.strict && (p.state == Draining || p.sta
 
 // SlowTick is called four times a second, with the active link's counts if there is one.
 func (p *Path) SlowTick(link Traffic) Action {
-	if p.state == Active && p.probe.due(link) {
-		return SendProbe
+	if p.state == Active {
+		return p.probe.tick(link)
 	}
 	if p.inGrace() {
 		p.ticksSinceFailure++
 		if p.ticksSinceFailure > graceTicks {
 			p.onLink = false
-			return Fail
+			return EndConnection
 		}
 	}
 	return 0

@@ -36,7 +36,7 @@ func TestBestCauseWinsInAnyOrder(t *testing.T) {
 	assert.Equal(t, told, p.Cause())
 	assert.Zero(t, p.LinkFailed(local))
 	assert.Zero(t, p.LinkFailed(symptom))
-	assert.Equal(t, SendSwitch|Rewind|FailOver, p.Drained())
+	assert.Equal(t, SendSwitch|Rewind|AnnounceFailover, p.Drained())
 	assert.Equal(t, local, p.Cause())
 	assert.EqualValues(t, 7, p.PeerOffset())
 
@@ -44,7 +44,7 @@ func TestBestCauseWinsInAnyOrder(t *testing.T) {
 	p.LinkFailed(local)
 	assert.Equal(t, SendSwitch, p.Drained())
 	assert.True(t, p.OnLink(), "the peer may only have closed")
-	assert.Equal(t, Rewind|FailOver, p.peerSwitches(t, told))
+	assert.Equal(t, Rewind|AnnounceFailover, p.peerSwitches(t, told))
 	assert.Equal(t, local, p.Cause())
 	assert.False(t, p.OnLink())
 }
@@ -77,7 +77,7 @@ func TestStrictPathWaitsForAFinOnlySoLong(t *testing.T) {
 		require.Zero(t, p.SlowTick(Traffic{}))
 		require.True(t, p.OnLink())
 	}
-	assert.Equal(t, Fail, p.SlowTick(Traffic{}))
+	assert.Equal(t, EndConnection, p.SlowTick(Traffic{}))
 	p.End(true)
 	assert.False(t, p.OnLink(), "a Close that came too late explains nothing")
 }

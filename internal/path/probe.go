@@ -35,25 +35,25 @@ type probe struct {
 	lastAnswer  uint64
 }
 
-// due is called every slow tick, and reports whether to ask.
-func (p *probe) due(link Traffic) bool {
+// tick is called every slow tick.
+func (p *probe) tick(link Traffic) Action {
 	heard := link.Heard != p.heard
 	p.heard = link.Heard
 	if heard || p.confirmed >= link.FramesSent {
 		p.quiet, p.missing = 0, false
-		return false
+		return 0
 	}
 	p.quiet = min(p.quiet+1, quietTicks)
 	if p.asking || p.quiet < quietTicks {
-		return false
+		return 0
 	}
 	p.asking, p.sentAtProbe = true, link.FramesSent
-	return true
+	return SendProbe
 }
 
-// answered takes in the peer's count, and reports whether the path is dead: two
+// recordAnswer takes in the peer's count, and reports whether the path is dead: two
 // answers in a row had frames missing, and showed no progress.
-func (p *probe) answered(arrived uint64) (dead bool) {
+func (p *probe) recordAnswer(arrived uint64) (dead bool) {
 	if !p.asking {
 		return false
 	}
@@ -71,7 +71,11 @@ func (p *Path) Quiet(link Traffic) bool { return link.Heard == p.probe.heard }
 
 // ArrivalsArrived takes in the peer's answer to a probe.
 func (p *Path) ArrivalsArrived(epoch uint16, frames uint64) Action {
-	if p.state != Active || epoch != p.epoch || !p.probe.answered(frames) {
+	if p.state != Active || epoch != p.epoch {
+		return 0
+	}
+	dead := p.probe.recordAnswer(frames)
+	if !dead {
 		return 0
 	}
 	return p.LinkFailed(Cause{ErrSilent, Local})

@@ -104,10 +104,10 @@ func (w *world) act(i int, todo Action) {
 		w.require(s.path.PeerOffset() <= uint64(s.sent), "rewound past what was sent")
 		s.sent = uint8(s.path.PeerOffset())
 	}
-	if todo&FailOver != 0 {
+	if todo&AnnounceFailover != 0 {
 		w.require(!w.left.strict && s.path.Cause().Err != nil, "failed over when strict, or with no cause")
 	}
-	if todo&Fail != 0 {
+	if todo&EndConnection != 0 {
 		w.require(w.left.strict && s.path.Cause().Err != nil && !s.path.OnLink(), "failed when not strict, with no cause, or on its link")
 		w.end(i)
 	}

@@ -32,7 +32,7 @@ const (
 
 // A Poller is the role of polling one connection.
 type Poller struct {
-	source      Source // It is set while a goroutine is polling.
+	source      Source      // It is set while a goroutine is polling.
 	resumeDue   bool        // The source has been interrupted.
 	interrupted atomic.Bool // This is the same, for the goroutine that spins without the lock.
 	spinner     spinner

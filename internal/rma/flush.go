@@ -33,7 +33,7 @@ func (f *Flush) Done() bool {
 }
 
 // Fence returns an operation that the flush must submit before it can be done, or nil.
-// Call [Flush.Fenced] when that has started.
+// Call [Flush.Fenced] when that has finished.
 func (f *Flush) Fence() *Request {
 	if device := f.in.conn.device; f.fenced || device == nil || !device.NeedsFence() {
 		return nil
@@ -44,8 +44,8 @@ func (f *Flush) Fence() *Request {
 // A fence has a size so that it has a piece to issue.
 var fence = Request{Verb: wire.Fence, Size: 1}
 
-// Fenced makes the flush wait for its fence too.
-func (f *Flush) Fenced() { f.fenced, f.through = true, f.in.started }
+// Fenced records that the writes before the flush are known to have landed.
+func (f *Flush) Fenced() { f.fenced = true }
 
 // Result returns the failure of any operation whose call had returned, unless a flush
 // had reported it before this one began.

@@ -37,24 +37,18 @@ func unconfirmedWrite(t *testing.T) (*end, *Window) {
 	return a, w
 }
 
-func (e *end) fence(f *Flush) {
-	e.t.Helper()
-	require.False(e.t, f.Done())
-	require.NotNil(e.t, f.Fence())
-	e.start(*f.Fence())
-	f.Fenced()
-	require.Nil(e.t, f.Fence(), "one is enough")
-}
-
 func TestWriteThatMayNotHaveLandedNeedsAFence(t *testing.T) {
 	a, w := unconfirmedWrite(t)
 	flush := a.Initiator.Flush()
-	a.fence(&flush)
-	assert.False(t, flush.Done())
+	require.False(t, flush.Done())
+	fence := a.submit(*flush.Fence())
+	assert.False(t, fence.CallMayReturn())
 
 	a.start(inBuffer(put(w, 0, "y")))
 	a.settle()
-	assert.True(t, a.flushersWoken())
+	require.NoError(t, a.result(fence))
+	flush.Fenced()
+	assert.Nil(t, flush.Fence(), "one is enough")
 	assert.True(t, flush.Done(), "a later write is not its concern")
 	assert.NoError(t, flush.Result())
 

@@ -91,7 +91,7 @@ func (in *Initiator) advance() {
 }
 
 func (in *Initiator) startWaiting() {
-	for in.waiting.Front() != nil && in.started-in.finished < maxOperations && in.conn.items.Open() {
+	for in.waiting.Front() != nil && in.started-in.finished < maxOperations && in.conn.items.CanSend() {
 		op := in.waiting.Front().Value
 		op.node.Remove()
 		op.err = in.check(op)

@@ -37,7 +37,7 @@ type piece struct {
 
 // issue starts as many pieces as may go now.
 func (in *Initiator) issue() {
-	for in.unissued != nil && in.conn.items.Open() {
+	for in.unissued != nil && in.conn.items.CanSend() {
 		op := in.unissued
 		if op.issued == op.request.Size {
 			in.unissued = op.next()

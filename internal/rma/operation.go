@@ -55,10 +55,11 @@ func (op *Operation) Started() bool { return op.state != waiting }
 
 // CallMayReturn reports whether the operation has no more need of its caller's slices.
 // Those of a Put are free once they have been copied, and those of a Get when it is over.
+// The call of a fence waits for its reply.
 func (op *Operation) CallMayReturn() bool {
 	r := &op.request
 	return op.state == finished ||
-		op.state == started && (r.Part.Valid() || r.Verb == wire.Fence || r.Result == nil && op.issued == r.Size)
+		op.state == started && (r.Part.Valid() || r.Verb != wire.Fence && r.Result == nil && op.issued == r.Size)
 }
 
 // Word returns what an atomic operation found.

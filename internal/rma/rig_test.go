@@ -37,7 +37,8 @@ type sentItem struct {
 	payload []byte
 }
 
-func (w *items) Open() bool { return !w.closed }
+func (w *items) CanSend() bool { return !w.closed }
+func (w *items) Closed() bool  { return w.closed }
 
 func (w *items) Send(it wire.Item, payload []byte) {
 	if !w.closed {

@@ -32,9 +32,12 @@ const (
 
 // An ItemWriter sends items to the peer, in the connection's stream.
 type ItemWriter interface {
-	// Open reports whether items can still be sent. If not, Send drops them.
-	Open() bool
+	// CanSend reports whether items can still be sent. If not, Send drops them.
+	CanSend() bool
 	Send(it wire.Item, payload []byte)
+
+	// Closed reports whether this side's application has closed the connection.
+	Closed() bool
 }
 
 // A Device reaches the peer's memory without the peer's library. It is the part of

@@ -22,7 +22,7 @@ func (t *Target) serve(it *wire.Item, operand []byte) error {
 	items, done := t.conn.items, wire.Item{Tag: wire.Done}
 	w := t.windows[it.Args[0]]
 	switch {
-	case !items.Open():
+	case items.Closed():
 		return nil // After Close the memory is the application's alone.
 	case verb == wire.Fence:
 		items.Send(done, nil)

@@ -145,7 +145,7 @@ func (t *Target) sendKeys() {
 	for t.unkeyed.Len() > 0 {
 		w := *t.unkeyed.Front()
 		if w.state == needsKey {
-			if c.device == nil || !c.device.CanOpen() || !c.items.Open() {
+			if c.device == nil || !c.device.CanOpen() || !c.items.CanSend() {
 				return
 			}
 			t.sendKey(w)

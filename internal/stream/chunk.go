@@ -15,13 +15,13 @@ const (
 	LargeChunk = 32 << 10
 )
 
-// A Loan is memory of a link's, from which it sends without another copy.
-type Loan interface {
+// Pinned is memory of a link's, from which it sends without another copy.
+type Pinned interface {
 	Bytes() []byte
 	Release()
 }
 
-// A Chunk is a run of the stream's bytes. It lies on the heap, in a link's loan, or
+// A Chunk is a run of the stream's bytes. It lies on the heap, in a link's pinned memory, or
 // in a buffer of the application's.
 type Chunk struct {
 	Data []byte
@@ -31,7 +31,7 @@ type Chunk struct {
 	refs  int    // Its queue holds one, and so does each request that reads it.
 	home  *sync.Pool
 
-	loan   Loan
+	pinned Pinned
 	part   buffer.Part
 	place  buffer.Remote
 	placed bool // The peer has named a place for the part.
@@ -63,34 +63,34 @@ func NewChunk(n int) *Chunk {
 type Route uint8
 
 const (
-	// Copied bytes go as the payload of frames.
-	Copied Route = iota
+	// Eager bytes go as the payload of frames.
+	Eager Route = iota
 
-	// Staged bytes lie in the link's own [Loan].
-	Staged
+	// Rendezvous bytes lie in the link's own [Pinned] memory.
+	Rendezvous
 
-	// Placed bytes lie in the application's buffer, and have a place in the peer's.
-	Placed
+	// Direct bytes lie in the application's buffer, and have a place in the peer's.
+	Direct
 )
 
 // Route returns the chunk's route.
 func (c *Chunk) Route() Route {
 	switch {
-	case c.loan != nil:
-		return Staged
+	case c.pinned != nil:
+		return Rendezvous
 	case c.placed:
-		return Placed
+		return Direct
 	}
-	return Copied
+	return Eager
 }
 
-// Loan returns the memory of a staged chunk.
-func (c *Chunk) Loan() Loan { return c.loan }
+// Pinned returns the memory of a chunk that goes by rendezvous.
+func (c *Chunk) Pinned() Pinned { return c.pinned }
 
-// Place returns the buffer of a placed chunk, and where its first byte goes.
+// Place returns the buffer of a direct chunk, and where its first byte goes.
 func (c *Chunk) Place() (buffer.Part, buffer.Remote) { return c.part, c.place }
 
-// Unplace makes the rest of a placed chunk go as payload.
+// Unplace makes the rest of a direct chunk go as payload.
 func (c *Chunk) Unplace() { c.placed = false }
 
 func (c *Chunk) end() uint64 { return c.start + uint64(len(c.Data)) }
@@ -114,9 +114,9 @@ func (c *Chunk) Release() {
 		return
 	}
 	c.next, c.Data = nil, c.Data[:0]
-	if c.loan != nil {
-		c.loan.Release()
-		c.loan, c.Data = nil, nil
+	if c.pinned != nil {
+		c.pinned.Release()
+		c.pinned, c.Data = nil, nil
 	} else if c.part.Valid() {
 		c.part.Release()
 		c.part, c.placed, c.Data = buffer.Part{}, false, nil

@@ -27,9 +27,9 @@ const (
 type phase uint8
 
 const (
-	live     phase = iota
-	draining       // No more payload is sent, but a link may still hold bytes that arrived.
-	ended
+	live         phase = iota
+	lastArrivals       // No more payload is sent, but a link may still hold bytes that arrived.
+	finished
 )
 
 // A finState is the progress of this side's newest Fin.
@@ -51,7 +51,7 @@ type Ending struct {
 	finAckDue   bool
 	peerEnd     uint64 // The peer's Fin gave this offset.
 
-	failure  error // It is set when the phase leaves live.
+	cause    error // It is set when the phase leaves live.
 	violated bool  // The peer has broken the protocol, so nothing more of its is believed.
 
 	// Like TCP, we drop one write after the peer closes; later ones fail. TLS counts
@@ -67,11 +67,11 @@ func (e *Ending) Closed() bool { return e.local >= closed }
 // PeerClosed reports whether the peer has called Close.
 func (e *Ending) PeerClosed() bool { return e.peer >= closed }
 
-// Ended reports whether no more payload will be sent.
+// Ended reports whether no more payload will be sent. A link may still deliver some.
 func (e *Ending) Ended() bool { return e.phase != live }
 
-// Failure returns why the stream ended, or nil if it has not.
-func (e *Ending) Failure() error { return e.failure }
+// Cause returns why the stream ended, cleanly or not, or nil if it has not.
+func (e *Ending) Cause() error { return e.cause }
 
 // Violated reports whether the peer has broken the protocol.
 func (e *Ending) Violated() bool { return e.violated }
@@ -94,7 +94,7 @@ func (e *Ending) WriteError() error {
 	case e.peer == closed:
 		return syscall.EPIPE
 	}
-	return e.failure
+	return e.cause
 }
 
 // RecordDue reports whether a Fin or a FinAck is waiting to be sent.
@@ -134,7 +134,7 @@ func (e *Ending) close(unread bool) due.Work {
 	}
 	work := e.sendFin() | due.Tick
 	if e.PeerClosed() {
-		work |= e.fail(net.ErrClosed)
+		work |= e.end(net.ErrClosed)
 	}
 	return work
 }
@@ -180,11 +180,11 @@ func (e *Ending) received(offset uint64) (due.Work, error) {
 	case offset > e.peerEnd:
 		return 0, fmt.Errorf("%d bytes in a stream that ends at %d", offset, e.peerEnd)
 	case e.phase == live && e.PeerClosed() && e.Closed():
-		return e.fail(syscall.EPIPE), nil // Neither side wants the other's bytes.
+		return e.end(syscall.EPIPE), nil // Neither side wants the other's bytes.
 	case e.phase == live && e.PeerClosed() && offset == e.peerEnd:
-		// This is the usual end. Reads get the rest and then io.EOF; the failure is for writes.
+		// This is the usual end. Reads get the rest and then io.EOF; EPIPE is for writes.
 		e.finAckDue = true
-		return e.fail(syscall.EPIPE), nil
+		return e.end(syscall.EPIPE), nil
 	case offset == e.peerEnd:
 		return due.WakeReader, nil
 	}
@@ -195,7 +195,7 @@ func (e *Ending) finAckArrived(unacked bool) (due.Work, error) {
 	if !e.Closed() || unacked {
 		return 0, errors.New("the acknowledgement of an end that it has not reached")
 	}
-	return e.fail(net.ErrClosed), nil
+	return e.end(net.ErrClosed), nil
 }
 
 func (e *Ending) slowTick() due.Work {
@@ -204,21 +204,21 @@ func (e *Ending) slowTick() due.Work {
 	}
 	e.ticksSinceClose++
 	if e.ticksSinceClose > lingerTicks {
-		return e.fail(syscall.ETIMEDOUT)
+		return e.end(syscall.ETIMEDOUT)
 	}
 	return 0
 }
 
-func (e *Ending) fail(err error) due.Work {
+func (e *Ending) end(err error) due.Work {
 	if e.phase != live {
 		return 0
 	}
-	e.phase, e.failure = draining, err
+	e.phase, e.cause = lastArrivals, err
 	return due.StreamEnded | due.WakeAll
 }
 
 func (e *Ending) drained() due.Work {
-	e.phase = ended
+	e.phase = finished
 	return due.WakeAll
 }
 

@@ -96,7 +96,7 @@ func TestCloseGivesUpOnASilentPeer(t *testing.T) {
 	a.wantDue(0)
 	a.SlowTick()
 	a.wantDue(due.StreamEnded | due.WakeAll)
-	assert.Equal(t, syscall.ETIMEDOUT, a.End.Failure())
+	assert.Equal(t, syscall.ETIMEDOUT, a.End.Cause())
 }
 
 func TestReaderGetsTheFirstFailureOnceTheLinkIsDrained(t *testing.T) {

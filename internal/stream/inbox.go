@@ -1,8 +1,8 @@
 package stream
 
 // An Inbox takes bytes as they arrive. They go straight to a caller that is waiting
-// for them, and otherwise to the heap, so that no pinned memory waits for the
-// application. The zero value is empty.
+// for them, and otherwise to the heap, so that pinned memory does not wait long for
+// the application. The zero value is empty.
 type Inbox struct {
 	// Room is what is left of a waiting caller's slice. It is empty while any bytes
 	// are stored.

@@ -8,31 +8,32 @@ import (
 	"github.com/verbline/verbline/internal/due"
 )
 
-// A Lender is a link that sends large writes best from memory of its own.
-type Lender interface {
-	// Lends reports whether large writes should go to such memory now.
-	Lends() bool
+// A PinnedSource is a link that sends large writes best from memory of its own.
+type PinnedSource interface {
+	// WantsPinned reports whether large writes should go to such memory now.
+	WantsPinned() bool
 
-	// Lend returns some, or nil if there is none to be had.
-	Lend() Loan
+	// TakePinned returns some, or nil if there is none to be had.
+	TakePinned() Pinned
 }
 
 // An Outbox keeps what was written until the peer has acknowledged it, so that it
 // can be sent again on another link.
 type Outbox struct {
-	// Coming is what the write under way has yet to append. A link sizes its loans by it.
+	// Coming is what the write under way has yet to append. A link sizes its staging by it.
+	// While it is not 0, CanSendAtOnce is false, so a short Write cannot overtake that one.
 	Coming int
 
-	// Lender is the link in use, if that has memory to lend.
-	Lender Lender
+	// PinnedSource is the link in use, if that has such memory.
+	PinnedSource PinnedSource
 
 	window *eager.Window
 	due    *due.Set
 	chunks chunkList
 	cursor *Chunk // It is no later than the chunk with the first unsent byte.
 
-	loans     int // This counts the chunks that lie in a link's memory.
-	partBytes int // This counts the bytes that lie in the application's buffers.
+	pinnedChunks int // This counts the chunks that lie in a link's memory.
+	partBytes    int // This counts the bytes that lie in the application's buffers.
 }
 
 // Written returns the offset up to which bytes have been appended.
@@ -62,11 +63,11 @@ func (o *Outbox) Room() int {
 // After 0 the writer should wait for [due.WakeWriter].
 func (o *Outbox) Write(p []byte, large bool) int {
 	p = p[:min(len(p), o.Room())]
-	inLoan := len(p) > 0 && large && o.openLoan()
-	// The loans that are out come back in a round trip, which beats going eagerly.
-	awaitLoan := large && !inLoan && o.loans > 0 && o.lending()
-	if len(p) > 0 && !awaitLoan {
-		return o.copyIn(p, inLoan)
+	pinned := len(p) > 0 && large && o.openPinned()
+	// The pinned chunks that are out come back in a round trip, which beats going eagerly.
+	awaitPinned := large && !pinned && o.pinnedChunks > 0 && o.wantsPinned()
+	if len(p) > 0 && !awaitPinned {
+		return o.copyIn(p, pinned)
 	}
 	if o.window.Written() < o.window.Limit() {
 		o.AskAck() // The reader is not what holds the stream up, so only this can help.
@@ -78,7 +79,7 @@ func (o *Outbox) Write(p []byte, large bool) int {
 // Append copies all of p, whatever the room. Its caller has bounds of its own.
 func (o *Outbox) Append(p []byte, large bool) {
 	for len(p) > 0 {
-		p = p[o.copyIn(p, large && o.openLoan()):]
+		p = p[o.copyIn(p, large && o.openPinned()):]
 	}
 }
 
@@ -106,7 +107,7 @@ func (o *Outbox) CanSendAtOnce(n int) bool {
 // AppendSent keeps a copy of a short write that a link sends at once.
 func (o *Outbox) AppendSent(p []byte) {
 	c := o.chunks.tail
-	if c == nil || cap(c.Data)-len(c.Data) < len(p) || c.loan != nil {
+	if c == nil || cap(c.Data)-len(c.Data) < len(p) || c.pinned != nil {
 		c = NewChunk(len(p))
 		o.add(c, o.window.Written())
 	}
@@ -121,35 +122,35 @@ func (o *Outbox) AskAck() {
 	o.due.Mark(due.Transmit)
 }
 
-func (o *Outbox) lending() bool { return o.Lender != nil && o.Lender.Lends() }
+func (o *Outbox) wantsPinned() bool { return o.PinnedSource != nil && o.PinnedSource.WantsPinned() }
 
-// openLoan tries to end the outbox in a loan that has room.
-func (o *Outbox) openLoan() bool {
-	if !o.lending() {
+// openPinned tries to end the outbox in a pinned chunk that has room.
+func (o *Outbox) openPinned() bool {
+	if !o.wantsPinned() {
 		return false
 	}
 	if o.endsWithRoom(true) {
 		return true
 	}
-	loan := o.Lender.Lend()
-	if loan == nil {
+	memory := o.PinnedSource.TakePinned()
+	if memory == nil {
 		return false
 	}
 	c := takeChunk(&bareChunks, 0)
-	c.loan, c.Data = loan, loan.Bytes()[:0]
+	c.pinned, c.Data = memory, memory.Bytes()[:0]
 	o.add(c, o.window.Written())
 	return true
 }
 
 // endsWithRoom reports whether the last chunk has room, and is of the given kind.
-func (o *Outbox) endsWithRoom(inLoan bool) bool {
+func (o *Outbox) endsWithRoom(pinned bool) bool {
 	last := o.chunks.tail
-	return last != nil && !last.full() && (last.loan != nil) == inLoan
+	return last != nil && !last.full() && (last.pinned != nil) == pinned
 }
 
-// copyIn fills the loan that is open, or else a chunk on the heap.
-func (o *Outbox) copyIn(p []byte, inLoan bool) int {
-	if !inLoan && !o.endsWithRoom(false) {
+// copyIn fills the pinned chunk that is open, or else a chunk on the heap.
+func (o *Outbox) copyIn(p []byte, pinned bool) int {
+	if !pinned && !o.endsWithRoom(false) {
 		o.add(NewChunk(len(p)), o.window.Written())
 	}
 	n := o.chunks.tail.Fill(p)
@@ -165,8 +166,8 @@ func (o *Outbox) add(c *Chunk, offset uint64) {
 	if o.cursor == nil {
 		o.cursor = c
 	}
-	if c.loan != nil {
-		o.loans++
+	if c.pinned != nil {
+		o.pinnedChunks++
 	}
 	o.partBytes += len(c.part.Bytes)
 }
@@ -205,14 +206,14 @@ func (o *Outbox) Send(payload []byte) {
 // SentFromChunk counts n bytes as sent, which a link reads from their chunk itself.
 func (o *Outbox) SentFromChunk(n int) { o.window.Send(n) }
 
-// reuse empties the oldest chunk, which ends at offset, if it is small and the only one.
-// A pingpong would free it only to take it again. The next tick frees it.
-func (o *Outbox) reuse(c *Chunk, offset uint64) bool {
-	if c.next != nil || c.home != &smallChunks {
-		return false
+// acknowledged frees the chunks up to offset, of which oldest is one.
+func (o *Outbox) acknowledged(oldest *Chunk, offset uint64) {
+	if oldest.next != nil || oldest.home != &smallChunks {
+		o.drop(offset)
+		return
 	}
-	c.start, c.Data = offset, c.Data[:0]
-	return true
+	// A pingpong would free this chunk only to take it again. The next tick frees it.
+	oldest.start, oldest.Data = offset, oldest.Data[:0]
 }
 
 // drop frees the chunks that end at or before offset.
@@ -221,8 +222,8 @@ func (o *Outbox) drop(offset uint64) {
 		if o.cursor == c {
 			o.cursor = c.next
 		}
-		if c.loan != nil {
-			o.loans--
+		if c.pinned != nil {
+			o.pinnedChunks--
 		}
 		o.partBytes -= len(c.part.Bytes)
 		o.chunks.pop().Release()
@@ -241,16 +242,16 @@ func (o *Outbox) Rewind(offset uint64) error {
 	return nil
 }
 
-// HoldsLoans reports whether any bytes lie in a link's memory.
-func (o *Outbox) HoldsLoans() bool { return o.loans > 0 }
+// HoldsPinned reports whether any bytes lie in a link's memory.
+func (o *Outbox) HoldsPinned() bool { return o.pinnedChunks > 0 }
 
-// ReturnLoans moves the bytes that lie in a link's memory to the heap.
-func (o *Outbox) ReturnLoans() {
+// MoveToHeap moves the bytes that lie in a link's memory to the heap.
+func (o *Outbox) MoveToHeap() {
 	old := o.chunks
-	o.chunks, o.cursor, o.loans, o.partBytes = chunkList{}, nil, 0, 0
+	o.chunks, o.cursor, o.pinnedChunks, o.partBytes = chunkList{}, nil, 0, 0
 	for old.head != nil {
 		c := old.pop()
-		if c.loan == nil {
+		if c.pinned == nil {
 			o.add(c, c.start)
 			continue
 		}
@@ -263,8 +264,8 @@ func (o *Outbox) ReturnLoans() {
 // LinkEnded forgets all that held only on the link that has ended: its memory, and
 // the places that its peer had named.
 func (o *Outbox) LinkEnded() {
-	o.Lender = nil
-	o.ReturnLoans()
+	o.PinnedSource = nil
+	o.MoveToHeap()
 	for c := o.chunks.head; c != nil; c = c.next {
 		c.Unplace()
 	}

@@ -10,20 +10,20 @@ import (
 	"github.com/verbline/verbline/internal/due"
 )
 
-// mixed is an outbox with every kind of chunk: 50 bytes on the heap, 150 in two loans,
+// mixed is an outbox with every kind of chunk: 50 bytes on the heap, 150 in two pinned chunks,
 // 60 in a placed part, and 40 more on the heap.
 type mixed struct {
 	*end
-	data   []byte
-	lender *lender
-	part   buffer.Part
+	data         []byte
+	pinnedSource *pinnedSource
+	part         buffer.Part
 }
 
 func newMixed(t *testing.T) mixed {
 	a, _ := newPair(t, InitialWindow)
-	m := mixed{end: a, data: pattern(300), lender: &lender{free: 2}}
+	m := mixed{end: a, data: pattern(300), pinnedSource: &pinnedSource{free: 2}}
 	m.part = newPart(t, m.data[200:260])
-	a.Out.Lender = m.lender
+	a.Out.PinnedSource = m.pinnedSource
 	a.write(m.data[:50], false)
 	a.write(m.data[50:200], true)
 	a.Out.AppendPart(m.part, buffer.Remote{Addr: 1000, Key: 7}, true)
@@ -36,7 +36,7 @@ func TestRunEndsWhereTheRouteChanges(t *testing.T) {
 	for _, want := range []struct {
 		route Route
 		n     int
-	}{{Copied, 50}, {Staged, 150}, {Placed, 60}, {Copied, 40}} {
+	}{{Eager, 50}, {Rendezvous, 150}, {Direct, 60}, {Eager, 40}} {
 		c, from := m.Out.Next()
 		assert.Equal(t, want.route, c.Route())
 		assert.Zero(t, from)
@@ -57,14 +57,14 @@ func TestResendIsExactFromEveryOffset(t *testing.T) {
 
 		m.Out.LinkEnded()
 		m.wantDue(due.Transmit | due.WakeWriter)
-		require.Equal(t, 2, m.lender.free)
+		require.Equal(t, 2, m.pinnedSource.free)
 		require.NoError(t, m.Out.Rewind(uint64(received)))
 		m.wantDue(due.Transmit | due.WakeWriter | due.WakeAckWaiters)
 		require.Equal(t, received < 260, retained(m.part))
 		if received < 300 {
 			c, _ := m.Out.Next()
-			require.Equal(t, Copied, c.Route())
-			require.Equal(t, 300-received, m.Out.Run(1000), "loans and places end with their link")
+			require.Equal(t, Eager, c.Route())
+			require.Equal(t, 300-received, m.Out.Run(1000), "pinned chunks and places end with their link")
 		}
 
 		m.send(m.Sendable())
@@ -98,11 +98,11 @@ func TestMemoryGoesBackOnlyWhenAllItsBytesAreAcknowledged(t *testing.T) {
 	}
 	assert.Equal(t, 240, m.Out.UnackedCopies())
 	acknowledge(149)
-	assert.Zero(t, m.lender.free)
+	assert.Zero(t, m.pinnedSource.free)
 	acknowledge(1)
-	assert.Equal(t, 1, m.lender.free)
+	assert.Equal(t, 1, m.pinnedSource.free)
 	acknowledge(109)
-	assert.False(t, m.Out.HoldsLoans())
+	assert.False(t, m.Out.HoldsPinned())
 	assert.True(t, retained(m.part))
 	acknowledge(1)
 	assert.False(t, retained(m.part))
@@ -117,25 +117,25 @@ func TestChunkThatARequestReadsOutlivesTheOutbox(t *testing.T) {
 	m.Release()
 	assert.False(t, retained(m.part))
 	assert.Equal(t, m.data[50:150], c.Data)
-	assert.Equal(t, 1, m.lender.free)
+	assert.Equal(t, 1, m.pinnedSource.free)
 	c.Release()
-	assert.Equal(t, 2, m.lender.free)
+	assert.Equal(t, 2, m.pinnedSource.free)
 }
 
-func TestLargeWriteWaitsForALoanOnlyIfOneWillComeBack(t *testing.T) {
+func TestLargeWriteWaitsForPinnedMemoryOnlyIfOneWillComeBack(t *testing.T) {
 	a, b := newPair(t, InitialWindow)
-	l := &lender{}
-	a.Out.Lender = l
-	assert.Equal(t, 150, a.write(pattern(150), true), "no loan is out")
+	l := &pinnedSource{}
+	a.Out.PinnedSource = l
+	assert.Equal(t, 150, a.write(pattern(150), true), "no pinned chunk is out")
 
 	l.free = 1
-	assert.Equal(t, loanSize, a.write(pattern(150), true))
+	assert.Equal(t, pinnedSize, a.write(pattern(150), true))
 	a.wantDue(due.Transmit | due.Tick)
 	a.send(a.Sendable())
-	assert.True(t, b.ReportDue(), "the writer has asked for its loan back")
+	assert.True(t, b.ReportDue(), "the writer has asked for its pinned chunk back")
 
 	l.paused = true
-	assert.Equal(t, 50, a.write(pattern(50), true), "the link has stopped lending")
+	assert.Equal(t, 50, a.write(pattern(50), true), "the link wants no more pinned chunks")
 }
 
 func TestOutboxIsBoundedWhateverThePeerOffers(t *testing.T) {
@@ -162,8 +162,8 @@ func TestAppendPassesTheByteWindowAndSendingDoesNot(t *testing.T) {
 
 func TestWriteThatIsSentAtOnceKeepsItsOrderAndCanBeResent(t *testing.T) {
 	a, _ := newPair(t, 100)
-	a.Out.Lender = &lender{free: 1}
-	a.write([]byte("loan "), true)
+	a.Out.PinnedSource = &pinnedSource{free: 1}
+	a.write([]byte("held "), true)
 	assert.False(t, a.Out.CanSendAtOnce(1), "unsent bytes are before it")
 	a.take(5)
 	a.Out.Coming = 1
@@ -176,8 +176,8 @@ func TestWriteThatIsSentAtOnceKeepsItsOrderAndCanBeResent(t *testing.T) {
 	a.Out.AppendSent([]byte("once"))
 	assert.Zero(t, a.Sendable())
 	require.NoError(t, a.Out.Rewind(0))
-	assert.Equal(t, 5, a.Out.Run(100), "a short write does not go into a loan")
-	assert.Equal(t, "loan at once", string(a.take(a.Sendable())))
+	assert.Equal(t, 5, a.Out.Run(100), "a short write does not go into a pinned chunk")
+	assert.Equal(t, "held at once", string(a.take(a.Sendable())))
 }
 
 func TestPingpongKeepsOneChunkUntilATick(t *testing.T) {

@@ -89,32 +89,32 @@ func (e *end) wantDue(want due.Work) {
 	assert.Equal(e.t, want, e.takeDue())
 }
 
-const loanSize = 100
+const pinnedSize = 100
 
-// A lender has a fixed number of loans.
-type lender struct {
+// A pinnedSource has a fixed number of pinned chunks.
+type pinnedSource struct {
 	free   int
 	paused bool
 }
 
-func (l *lender) Lends() bool { return !l.paused }
+func (l *pinnedSource) WantsPinned() bool { return !l.paused }
 
-func (l *lender) Lend() Loan {
+func (l *pinnedSource) TakePinned() Pinned {
 	if l.free == 0 {
 		return nil
 	}
 	l.free--
-	return &loan{l, make([]byte, loanSize)}
+	return &pinned{l, make([]byte, pinnedSize)}
 }
 
-type loan struct {
-	from  *lender
+type pinned struct {
+	from  *pinnedSource
 	bytes []byte
 }
 
-func (l *loan) Bytes() []byte { return l.bytes }
+func (l *pinned) Bytes() []byte { return l.bytes }
 
-func (l *loan) Release() {
+func (l *pinned) Release() {
 	clear(l.bytes) // A later use of the memory then shows.
 	l.from.free++
 }

@@ -43,7 +43,7 @@ func (s *side) hungUp() bool { return s.ending.Ended() && !s.ending.RecordDue() 
 type world [2]side
 
 func (w *world) broken() bool {
-	return errors.Is(w[0].ending.failure, errBroken) || errors.Is(w[1].ending.failure, errBroken)
+	return errors.Is(w[0].ending.cause, errBroken) || errors.Is(w[1].ending.cause, errBroken)
 }
 
 // A worldSet takes a world and its mirror image for the same, which halves the search.
@@ -108,7 +108,7 @@ var moves = []move{
 		func(t turn) bool { return !t.End.Closed() && t.window.Unread() > 0 },
 		always(func(t turn) { t.Consumed(1) })},
 	{"gets payload", false,
-		func(t turn) bool { return t.End.phase != ended && t.Received() < t.peer.offsets.Sent() },
+		func(t turn) bool { return t.End.phase != finished && t.Received() < t.peer.offsets.Sent() },
 		func(t turn) error { return t.Arrived(1, 0, 0, 0) }},
 	{"sends records", false,
 		func(t turn) bool { return t.End.RecordDue() },
@@ -120,7 +120,7 @@ var moves = []move{
 		func(t turn) bool { return !t.End.Ended() && t.peer.socket[0].kind == 0 && t.peer.hungUp() },
 		always(func(t turn) { t.Fail(syscall.ECONNRESET) })},
 	{"drains its link", false,
-		func(t turn) bool { return t.End.phase == draining },
+		func(t turn) bool { return t.End.phase == lastArrivals },
 		always(turn.Drained)},
 }
 
@@ -186,10 +186,10 @@ func (t turn) play(m *move) error {
 // atRest returns the promise that is broken if nothing more happens, or nil.
 func (t turn) atRest(broken bool) error {
 	switch over := t.End.Closed() || t.peer.ending.Closed() || broken; {
-	case over != (t.End.phase == ended):
+	case over != (t.End.phase == finished):
 		return errors.New("the stream must end just if an end has closed or failed")
 	case broken:
-	case errors.Is(t.End.Failure(), syscall.ECONNRESET):
+	case errors.Is(t.End.Cause(), syscall.ECONNRESET):
 		return errors.New("a clean close became a reset")
 	case t.peer.ending.local != open && !t.End.Closed() && !errors.Is(t.EndOfInput(), io.EOF):
 		return errors.New("the reader never gets EOF")

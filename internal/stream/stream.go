@@ -74,7 +74,8 @@ func (s *Stream) Report() (flags wire.Flags, ack, limit uint64) {
 }
 
 // Arrived takes in an incoming frame: the number of bytes that it adds to the
-// stream, and its report. The link must then deliver those bytes. An error means
+// stream, and its report. The link must then deliver those bytes, even if they were
+// the last before the peer's Close and the stream has now ended. An error means
 // that the peer broke the rules.
 func (s *Stream) Arrived(n int, flags wire.Flags, ack, limit uint64) error {
 	// A wider byte window helps only if the reader is not what holds the stream up.
@@ -98,8 +99,8 @@ func (s *Stream) Arrived(n int, flags wire.Flags, ack, limit uint64) error {
 	if err := s.window.Reported(eager.Report{Ack: ack, Limit: limit, AckNow: flags.Has(wire.AckNow)}); err != nil {
 		return err
 	}
-	if c := s.Out.chunks.head; c != nil && c.end() <= ack && !s.Out.reuse(c, ack) {
-		s.Out.drop(ack)
+	if c := s.Out.chunks.head; c != nil && c.end() <= ack {
+		s.Out.acknowledged(c, ack)
 	}
 	if s.End.peer != open {
 		return s.approachPeersEnd()
@@ -114,12 +115,10 @@ func (s *Stream) Deliver(p []byte, mayLeave bool) (left []byte) {
 	return s.Consumer.Consume(p, mayLeave)
 }
 
-// DeliverPlaced is [Stream.Deliver] for n bytes that are in their place already.
-func (s *Stream) DeliverPlaced(n int) {
-	if err := s.Consumer.ConsumePlaced(n); err != nil {
-		s.ProtocolError(err)
-	}
-}
+// DeliverPlaced tells the consumer of n bytes that are in their place already. It comes
+// before [Stream.Arrived], so that a false claim is never counted. An error means that
+// the peer broke the rules.
+func (s *Stream) DeliverPlaced(n int) error { return s.Consumer.ConsumePlaced(n) }
 
 // Consumed records that n bytes have left the byte window.
 func (s *Stream) Consumed(n int) {
@@ -150,7 +149,7 @@ func (s *Stream) Close() { s.apply(s.End.close(s.Consumer.Close())) }
 
 // Fail ends the stream, unless it has ended. Calls then get err, except where a
 // Fin explains the end better.
-func (s *Stream) Fail(err error) { s.apply(s.End.fail(err)) }
+func (s *Stream) Fail(err error) { s.apply(s.End.end(err)) }
 
 // ProtocolError ends the stream because the peer sent what err describes.
 func (s *Stream) ProtocolError(err error) {
@@ -204,8 +203,8 @@ func (s *Stream) EndOfInput() error {
 	switch {
 	case s.End.reachedPeersEnd(s.window.Received()) && s.window.Unread() == 0:
 		return io.EOF
-	case s.End.phase == ended:
-		return s.End.failure
+	case s.End.phase == finished:
+		return s.End.cause
 	}
 	return nil
 }

@@ -74,9 +74,11 @@ func TestFramesThatBreakTheRulesAreRefused(t *testing.T) {
 	assert.Zero(t, a.Received()+a.Out.Acked())
 	a.takeDue()
 
-	a.DeliverPlaced(1)
+	err := a.DeliverPlaced(1)
+	require.Error(t, err)
+	a.ProtocolError(err)
 	a.wantDue(due.StreamEnded | due.WakeAll)
-	assert.ErrorIs(t, a.End.Failure(), syscall.EPROTO)
+	assert.ErrorIs(t, a.End.Cause(), syscall.EPROTO)
 	assert.True(t, a.End.Violated())
 }
 

@@ -23,7 +23,7 @@ func TestGoldenNumbers(t *testing.T) {
 	assert.Equal(t, []Op{1, 2, 3, 4, 5, 6, 7, 8, 9, 10},
 		[]Op{OpData, OpUpdate, OpGrant, OpAnnounce, OpTarget, OpWritten, OpVacated, OpRecall, OpReturn, OpPlaced})
 	assert.Equal(t, []Type{1, 2, 3, 4, 5, 6, 7, 8}, []Type{Data, Update, Fin, FinAck, Switch, Probe, Arrivals, Handshake})
-	assert.Equal(t, []Flags{1, 2, 4, 8, 16, 32}, []Flags{AckNow, Blocked, Backlog, Grants, Closed, Unread})
+	assert.Equal(t, []Flags{1, 2, 4, 8, 16, 32}, []Flags{AckNow, Blocked, MoreWaiting, Grants, Closed, Unread})
 	assert.Equal(t, []int{1, 16, 8192, 32768}, []int{Version, TokenSize, MaxLine, MaxBody})
 }
 

@@ -13,8 +13,8 @@ const (
 	AckNow  Flags = 1 << 0 // The sender asks for an acknowledgement without delay.
 	Blocked Flags = 1 << 1 // The sender has used up the byte window.
 
-	Backlog Flags = 1 << 2 // On RDMA, more bytes were waiting than the slot could hold.
-	Grants  Flags = 1 << 3 // On RDMA, this flips each time the grant credit is returned.
+	MoreWaiting Flags = 1 << 2 // On RDMA, more bytes were waiting than the slot could hold.
+	Grants      Flags = 1 << 3 // On RDMA, this flips each time the grant credit is returned.
 
 	Closed Flags = 1 << 4 // On a Fin, the sender will not read either.
 	Unread Flags = 1 << 5 // On a Fin, the sender closed with bytes unread.

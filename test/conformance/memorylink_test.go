@@ -152,7 +152,7 @@ func (*memoryLink) Backlog() bool          { return false }
 func (*memoryLink) NeedsTicks() bool       { return false }
 func (*memoryLink) SlowTick()              {}
 
-func (l *memoryLink) Stop() {
+func (l *memoryLink) StopSending() {
 	l.note("Stop")
 	l.stopped = true
 }
@@ -170,7 +170,7 @@ func (l *memoryLink) Drain() {
 }
 
 // Frames are copies, so the link has nothing to destroy or give back.
-func (l *memoryLink) Close()   { l.note("Close") }
+func (l *memoryLink) Destroy() { l.note("Close") }
 func (l *memoryLink) Release() { l.note("Release") }
 func (l *memoryLink) Discard() { l.note("Discard") }
 

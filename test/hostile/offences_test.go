@@ -153,7 +153,7 @@ var majorOffences = []offence{
 		_ = r.sendRaw(last, r.next(1))
 	}},
 	{"past its window", "in the window", func(r *rogue, _ net.Conn) {
-		for r.stream.Offset <= int64(r.limit) && r.sendData(rdma.SlotSize, wire.Backlog) == nil {
+		for r.stream.Offset <= int64(r.limit) && r.sendData(rdma.SlotSize, wire.MoreWaiting) == nil {
 		}
 	}},
 	{"a huge transfer", "in the target", func(r *rogue, _ net.Conn) {

@@ -109,8 +109,8 @@ func (l *Link) Attach(conn link.Conn) {
 		return
 	}
 	l.inlineLimit = min(l.sends.inline-wire.HeaderSize, conn.EagerLimit)
-	conn.Stream.Out.Lender = (*lender)(l)
-	l.qp.OnFailure(func(err error) { conn.Locked(func() { l.failByEvent(err) }) })
+	conn.Stream.Out.PinnedSource = (*chunkSource)(l)
+	l.qp.OnFailure(func(err error) { conn.Locked(func() { l.recordFailure(err) }) })
 }
 
 // Port implements [link.Polled].
@@ -130,12 +130,12 @@ func (l *Link) Failure() (isSymptomOnly bool, err error) {
 // fail gives the link up. Once it has stopped, failed requests are only to be expected.
 func (l *Link) fail(err error) {
 	if l.state == running {
-		l.failByEvent(err)
+		l.recordFailure(err)
 	}
 }
 
-// failByEvent is fail for an event, which may explain a link that has stopped already.
-func (l *Link) failByEvent(err error) {
+// recordFailure also takes the event that explains a link that has stopped already.
+func (l *Link) recordFailure(err error) {
 	if l.state != drained {
 		l.state, l.failure = stopped, err
 		l.conn.Due.Mark(due.LinkFailed)

@@ -131,7 +131,7 @@ func (l *Link) lendStaging() rendezvous.Target {
 
 // NeedsTicks implements [link.Link].
 func (l *Link) NeedsTicks() bool {
-	return l.loans.outstanding(&l.receives) || l.sends.largeRefused || l.conn.Stream.Out.HoldsLoans() || l.transfers.bounce.needsTicks()
+	return l.loans.outstanding(&l.receives) || l.sends.largeRefused || l.conn.Stream.Out.HoldsPinned() || l.transfers.bounce.needsTicks()
 }
 
 // SlowTick implements [link.Link]. It gives back the pinned memory that is not in use.
@@ -143,8 +143,8 @@ func (l *Link) SlowTick() {
 
 	l.sends.largeRefused, l.controlPending = false, true
 	l.transfers.bounce.review(pressed)
-	if pressed && stuck && out.HoldsLoans() {
-		out.ReturnLoans()
+	if pressed && stuck && out.HoldsPinned() {
+		out.MoveToHeap()
 	}
 	kept := lo.review(&l.receives, pressed, heard)
 	if kept && !l.conn.Strict {

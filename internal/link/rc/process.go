@@ -58,8 +58,12 @@ func (l *Link) Process(readWaiting bool) {
 		if a.pollErr != nil {
 			l.fail(a.pollErr)
 		}
-	} else if len(a.left) > 0 && !l.delivered(a.leftSlot, l.conn.Stream.Deliver(a.left, readWaiting)) {
-		return
+	} else if len(a.left) > 0 {
+		left := l.conn.Stream.Deliver(a.left, readWaiting)
+		l.keepOrRecycle(a.leftSlot, left)
+		if len(left) > 0 {
+			return
+		}
 	}
 	for a.next < a.count {
 		c := &a.completions[a.next]
@@ -67,8 +71,10 @@ func (l *Link) Process(readWaiting bool) {
 		switch {
 		case c.Status != 0:
 			l.fail(l.qp.Explain(*c))
-		case c.ID != 0:
-			if l.sends.retire(l.finishTransfers(c.ID)) {
+		case c.ID != 0: // Only requests on the send queue have a number.
+			through := l.finishTransfers(c.ID)
+			chunkFreed := l.sends.retire(through)
+			if chunkFreed {
 				l.conn.Due.Mark(due.WakeWriter) // It may be waiting to borrow that chunk.
 			}
 		case !l.conn.Stream.End.Violated():
@@ -81,28 +87,30 @@ func (l *Link) Process(readWaiting bool) {
 			}
 			if len(payload) == 0 && !a.inStaging {
 				l.receives.recycle(sl)
-			} else if !l.delivered(sl, payload) {
+				continue
+			}
+			l.keepOrRecycle(sl, payload)
+			if len(payload) > 0 {
 				return
 			}
 		}
 	}
 }
 
-// delivered frees the memory that a frame's payload came in. If some is left, it keeps
-// that for the next Read instead, and reports false.
-func (l *Link) delivered(sl *slot, left []byte) bool {
+// keepOrRecycle frees the memory that a frame's payload came in. If some is left, it keeps
+// that for the next Read instead.
+func (l *Link) keepOrRecycle(sl *slot, left []byte) {
 	a := &l.arrivals
 	a.left = left
 	if len(left) > 0 {
 		a.leftSlot, l.receives.replenishDue = sl, true
-		return false
+		return
 	}
 	l.receives.recycle(sl)
 	if a.inStaging {
 		a.inStaging, l.controlPending = false, true
 		l.loans.receiver.Vacate()
 	}
-	return true
 }
 
 // frameArrived takes in the frame in sl, and returns the payload to deliver. An
@@ -134,14 +142,11 @@ func (l *Link) frameArrived(sl *slot, size int) (payload []byte, err error) {
 	}
 
 	l.counts.FramesArrived++
-	if h.Flags.Has(wire.Backlog) {
+	if h.Flags.Has(wire.MoreWaiting) {
 		l.loans.used = true
 		l.receives.grow(sl)
 	} else if n > frameSize-wire.HeaderSize {
 		l.loans.used = true
-	}
-	if h.Op == wire.OpPlaced {
-		s.DeliverPlaced(placed)
 	}
 	return payload, nil
 }
@@ -156,11 +161,13 @@ func (l *Link) controlArrived(op wire.Op, body []byte) (staged []byte, placed in
 	case wire.OpTarget:
 		addr, key, size := wire.Target(body)
 		err = l.sender.Answered(rendezvous.Target{Addr: addr, Key: key, Size: size})
+		l.conn.Due.Mark(due.WakeWriter) // If that declines, it need not wait for a pinned chunk.
 	case wire.OpWritten:
 		staged, err = l.loans.written(wire.Count(body))
 		l.arrivals.inStaging = err == nil
 	case wire.OpPlaced:
-		placed = int(min(wire.Count(body), math.MaxInt32)) // No byte window has room for that many.
+		placed = int(min(wire.Count(body), math.MaxInt32)) // No item is that long.
+		err = l.conn.Stream.DeliverPlaced(placed)
 	case wire.OpVacated:
 		err = l.sender.Vacated(wire.Count(body))
 	case wire.OpRecall:

@@ -86,7 +86,7 @@ func TestFrameThatBreaksTheRulesIsTheLastToBeBelieved(t *testing.T) {
 				a.write([]byte("honest"))
 				a.Transmit()
 				b.poll()
-				assert.ErrorIs(t, b.stream.End.Failure(), syscall.EPROTO)
+				assert.ErrorIs(t, b.stream.End.Cause(), syscall.EPROTO)
 				assert.Equal(t, due.StreamEnded, b.takeDue()&(due.StreamEnded|due.LinkFailed))
 				b.wantRead(nil)
 			})

@@ -128,9 +128,9 @@ func (e *end) attach() {
 func (e *end) tearDown() {
 	if !e.released {
 		e.released = true
-		e.Stop()
+		e.StopSending()
 		e.Disconnect()
-		e.Close()
+		e.Destroy()
 		e.Release()
 	}
 	e.stream.Release()
@@ -170,7 +170,7 @@ func (e *end) settle() {
 	}
 	for _, side := range []*end{e, e.peer} {
 		require.NoError(e.t, side.failure)
-		require.NoError(e.t, side.stream.End.Failure())
+		require.NoError(e.t, side.stream.End.Cause())
 	}
 }
 

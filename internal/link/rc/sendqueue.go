@@ -20,11 +20,11 @@ const (
 
 // A request is what an entry of the send queue keeps from being reused.
 type request struct {
-	large  *rdma.Buffer  // This holds a frame that is too long for the floor.
-	source *stream.Chunk // A WRITE reads this,
-	pin    *rdma.Pin     // under this registration if the chunk is the application's.
-	key    *buffer.Key   // A bind opens this.
-	floor  bool          // It has the oldest of the floor's frames.
+	largeFrame *rdma.Buffer  // This holds a frame that is too long for the floor.
+	source     *stream.Chunk // A WRITE reads this,
+	pin        *rdma.Pin     // under this registration if the chunk is the application's.
+	key        *buffer.Key   // A bind opens this.
+	floor      bool          // It has the oldest of the floor's frames.
 }
 
 // A sendQueue counts entries of the device's send queue, which come back only with
@@ -98,16 +98,16 @@ func (q *sendQueue) frame(n int) (mem []byte) {
 	// More large frames than the peer has slots would only be those whose completions
 	// are late, and borrowing for such a peak could mean a registration at any time.
 	if n > frameSize && !q.largeRefused && q.largeFrames < maxSlots {
-		r.large, _ = q.qp.Borrow(rdma.Slot)
-		q.largeRefused = r.large == nil
+		r.largeFrame, _ = q.qp.Borrow(rdma.Slot)
+		q.largeRefused = r.largeFrame == nil
 	}
 	switch {
 	case n <= q.inline:
 		at := len(q.scratch)
 		q.scratch = slices.Grow(q.scratch, n)[:at+n]
 		mem, send.Addr, send.Flags = q.scratch[at:], uint64(at), rdma.Inline
-	case r.large != nil:
-		mem, send.Addr, send.LKey = r.large.Bytes()[:n], r.large.Addr(), r.large.LKey()
+	case r.largeFrame != nil:
+		mem, send.Addr, send.LKey = r.largeFrame.Bytes()[:n], r.largeFrame.Addr(), r.largeFrame.LKey()
 		q.largeFrames++
 		q.needsCompletion = true
 	case !q.floorFree() || n > frameSize && q.largeFrames > 0:
@@ -183,9 +183,9 @@ func (q *sendQueue) retire(through uint64) (chunkFreed bool) {
 		case r.floor:
 			r.floor = false
 			q.floorBack++
-		case r.large != nil:
-			r.large.Release()
-			r.large = nil
+		case r.largeFrame != nil:
+			r.largeFrame.Release()
+			r.largeFrame = nil
 			q.largeFrames--
 			q.largeRefused = false
 		case r.source != nil:

@@ -1,7 +1,7 @@
 package rc
 
-// Stop implements [link.Polled].
-func (l *Link) Stop() { l.state = max(l.state, stopped) }
+// StopSending implements [link.Polled].
+func (l *Link) StopSending() { l.state = max(l.state, stopped) }
 
 // Disconnect implements [link.Polled].
 func (l *Link) Disconnect() bool {
@@ -25,8 +25,8 @@ func (l *Link) Drain() {
 	l.state = drained
 }
 
-// Close implements [link.Polled]. Memory windows must go before their queue pair.
-func (l *Link) Close() {
+// Destroy implements [link.Polled]. Memory windows must go before their queue pair.
+func (l *Link) Destroy() {
 	if l.discarded {
 		return
 	}
@@ -50,7 +50,7 @@ func (l *Link) Release() {
 // Discard implements [link.Polled].
 func (l *Link) Discard() {
 	l.Disconnect()
-	l.Close()
+	l.Destroy()
 	l.Release()
 	l.state, l.discarded = drained, true
 }

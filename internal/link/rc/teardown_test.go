@@ -30,11 +30,11 @@ func TestBuffersInFlightStayRetainedAndPinnedUntilRelease(t *testing.T) {
 					a.sim.Fail("Modify ERR", nil, -1)
 				}
 
-				a.Stop()
+				a.StopSending()
 				assert.Equal(t, stops, a.Disconnect())
 				a.Drain()
 				a.stream.Release()
-				a.Close()
+				a.Destroy()
 				assert.Empty(t, a.fetched)
 				assert.True(t, retained(put))
 				assert.True(t, retained(placed))
@@ -53,12 +53,12 @@ func TestStoppedLinkStartsNothing(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, b *end) {
 		_, place := b.expose([]byte("."))
 		before := a.fabric.Requests()
-		a.Stop()
+		a.StopSending()
 		a.write(pattern(rdma.ChunkSize))
 		a.takes(0)(a.Put(place, []byte("x"), buffer.Part{}))
 		a.Transmit()
 		assert.False(t, a.CanOpen())
-		assert.False(t, a.stream.Out.HoldsLoans())
+		assert.False(t, a.stream.Out.HoldsPinned())
 		assert.Equal(t, before, a.fabric.Requests())
 	})
 }
@@ -72,7 +72,7 @@ func TestDrainDeliversAllThatHadArrived(t *testing.T) {
 				b.readWaiting(1) // That leaves a backlog, and the others in the queue.
 			}
 		}
-		b.Stop()
+		b.StopSending()
 		require.True(t, b.Disconnect())
 		b.Drain()
 		b.wantRead([]byte("ne two three"))
@@ -126,7 +126,7 @@ func TestEveryKindOfFailureIsMarked(t *testing.T) {
 
 func TestEventExplainsAStoppedLinkButNotADrainedOne(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, _ *end) {
-		a.Stop()
+		a.StopSending()
 		a.sim.Remove(a.Port().Device)
 		event := <-a.events
 		event()
@@ -163,7 +163,7 @@ func TestLinkThatFailsBeforeItIsAttachedLetsGoAtOnce(t *testing.T) {
 
 func TestStoppedLinkSendsNothingAtOnce(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, _ *end) {
-		a.Stop()
+		a.StopSending()
 		assert.False(t, a.SendAtOnce([]byte("x")))
 	})
 }

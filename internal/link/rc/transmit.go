@@ -16,9 +16,9 @@ const maxWrite = 1 << 20
 
 // A draft is a frame in the send queue whose header is yet to be written.
 type draft struct {
-	frame   []byte // It is nil if there is none.
-	op      wire.Op
-	backlog bool // More was waiting than this frame could take.
+	frame       []byte // It is nil if there is none.
+	op          wire.Op
+	moreWaiting bool // More was waiting than this frame could take.
 }
 
 // Transmit implements [link.Link].
@@ -90,7 +90,7 @@ func (l *Link) queueFrame() bool {
 	case eager.Grant:
 		d = l.draft(wire.OpGrant, nil)
 	}
-	l.seal(d.frame, d.op, wire.Backlog.If(d.backlog), offset)
+	l.seal(d.frame, d.op, wire.MoreWaiting.If(d.moreWaiting), offset)
 	return true
 }
 
@@ -145,14 +145,14 @@ func (l *Link) draftControl() draft {
 func (l *Link) draftPayload() draft {
 	out := &l.conn.Stream.Out
 	switch c, from := out.Next(); c.Route() {
-	case stream.Placed:
+	case stream.Direct:
 		part, place := c.Place()
 		if registered := pin(l.qp, part); registered != nil {
-			return l.draftPlaced(c, from, registered, place)
+			return l.draftDirect(c, from, registered, place)
 		}
 		c.Unplace()
 		l.conn.Counters.Copied += int64(len(c.Data) - from)
-	case stream.Staged:
+	case stream.Rendezvous:
 		switch l.sender.Next() {
 		case rendezvous.Wait:
 			return draft{}
@@ -160,7 +160,7 @@ func (l *Link) draftPayload() draft {
 			l.sender.Announced()
 			return l.draftCount(wire.OpAnnounce, uint64(out.Unsent()+out.Coming))
 		case rendezvous.Write:
-			return l.draftStaged(c, from)
+			return l.draftRendezvous(c, from)
 		}
 	}
 	return l.draftData()
@@ -178,25 +178,25 @@ func (l *Link) draftData() draft {
 	out.Send(payload)
 	l.sender.SentEagerly(len(payload))
 	l.conn.Counters.Eager.Add(len(payload))
-	return draft{frame: frame, op: wire.OpData, backlog: len(payload) == room && out.Unsent() > 0}
+	return draft{frame: frame, op: wire.OpData, moreWaiting: len(payload) == room && out.Unsent() > 0}
 }
 
-// draftStaged queues a WRITE into the peer's staging, and the frame that adds its
+// draftRendezvous queues a WRITE into the peer's staging, and the frame that adds its
 // bytes to the stream.
-func (l *Link) draftStaged(c *stream.Chunk, from int) draft {
-	out, loan := &l.conn.Stream.Out, c.Loan().(*rdma.Buffer)
+func (l *Link) draftRendezvous(c *stream.Chunk, from int) draft {
+	out, chunk := &l.conn.Stream.Out, c.Pinned().(*rdma.Buffer)
 	to := l.sender.Place(min(len(c.Data)-from, out.Unsent()))
-	send := rdma.Send{Addr: loan.Addr() + uint64(from), LKey: loan.LKey(), Len: to.Size}
+	send := rdma.Send{Addr: chunk.Addr() + uint64(from), LKey: chunk.LKey(), Len: to.Size}
 	l.writeChunk(send, buffer.Remote{Addr: to.Addr, Key: to.Key}, request{source: c})
 	l.conn.Counters.Rendezvous.Add(int(to.Size))
 
 	d := l.draftCount(wire.OpWritten, uint64(to.Size))
-	d.backlog = out.Unsent()+out.Coming > 0
+	d.moreWaiting = out.Unsent()+out.Coming > 0
 	return d
 }
 
-// draftPlaced is draftStaged for a WRITE from the application's buffer into the peer's.
-func (l *Link) draftPlaced(c *stream.Chunk, from int, registered *rdma.Pin, place buffer.Remote) draft {
+// draftDirect is draftRendezvous for a WRITE from the application's buffer into the peer's.
+func (l *Link) draftDirect(c *stream.Chunk, from int, registered *rdma.Pin, place buffer.Remote) draft {
 	n := min(len(c.Data)-from, l.conn.Stream.Out.Unsent(), maxWrite)
 	send := rdma.Send{Len: uint32(n)}
 	send.Addr, send.LKey = registered.Locate(c.Data[from:])
@@ -212,13 +212,15 @@ func (l *Link) writeChunk(send rdma.Send, to buffer.Remote, r request) {
 	l.conn.Stream.Out.SentFromChunk(int(send.Len))
 }
 
-// A lender is a link as the stream's outbox sees it. A large write is copied straight
+// A chunkSource is a link as the stream's outbox sees it. A large write is copied straight
 // into the pinned chunks that its WRITEs will read.
-type lender Link
+type chunkSource Link
 
-func (l *lender) Lends() bool { return l.state == running && l.sender.Next() != rendezvous.Eager }
+func (l *chunkSource) WantsPinned() bool {
+	return l.state == running && l.sender.Next() != rendezvous.Eager
+}
 
-func (l *lender) Lend() stream.Loan {
+func (l *chunkSource) TakePinned() stream.Pinned {
 	chunk, err := l.qp.Borrow(rdma.Chunk)
 	if err != nil {
 		return nil

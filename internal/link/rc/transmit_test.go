@@ -26,7 +26,7 @@ func TestShortWritesGoEagerlyAndLongOnesThroughStaging(t *testing.T) {
 
 		assert.Equal(t, eager, a.counters.Eager.Bytes)
 		assert.EqualValues(t, eagerLimit+1+6*rdma.ChunkSize, a.counters.Rendezvous.Bytes)
-		assert.False(t, a.stream.Out.HoldsLoans())
+		assert.False(t, a.stream.Out.HoldsPinned())
 		assert.Equal(t, a.Counts().FramesSent, b.Counts().FramesArrived)
 		assert.Equal(t, b.Counts().FramesSent, a.Counts().FramesArrived)
 	})
@@ -50,7 +50,7 @@ func TestBytesGoEagerlyWhenStagingIsDeclined(t *testing.T) {
 		b.refuseRegistrations()
 		a.deliverAll(pattern(2 * eagerLimit))
 		assert.Zero(t, a.counters.Rendezvous)
-		assert.False(t, a.stream.Out.Lender.Lends(), "the next write would only be declined too")
+		assert.False(t, a.stream.Out.PinnedSource.WantsPinned(), "the next write would only be declined too")
 	})
 }
 

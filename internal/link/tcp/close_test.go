@@ -18,7 +18,7 @@ func TestOnlyTheSenderOfAFinAckLingers(t *testing.T) {
 	a.stream.Close()
 	assert.Equal(t, []wire.Type{wire.Data, wire.Fin}, types(a.send()))
 	assert.Equal(t, []wire.Type{wire.FinAck}, types(b.send()))
-	assert.Equal(t, net.ErrClosed, a.stream.End.Failure())
+	assert.Equal(t, net.ErrClosed, a.stream.End.Cause())
 
 	assert.False(t, a.StopWriting())
 	assert.True(t, b.StopWriting())

@@ -98,5 +98,5 @@ func TestVanishedHostMattersOnlyWithBytesInFlight(t *testing.T) {
 	gone = true
 	a.SlowTick()
 	assert.Equal(t, due.StreamEnded|due.WakeAll, a.takeDue())
-	assert.Equal(t, syscall.ETIMEDOUT, a.stream.End.Failure())
+	assert.Equal(t, syscall.ETIMEDOUT, a.stream.End.Cause())
 }

@@ -18,9 +18,9 @@ import (
 	"github.com/verbline/verbline/internal/path"
 )
 
-// A stream dresses an engine as a net.Conn. Under a [MessageConn] it serves for all
-// but the calls that move bytes. A stream that falls back has no engine: it is a plainConn.
-type stream struct {
+// An engineConn is a net.Conn on an engine. A [MessageConn] uses one for all but moving
+// data. A stream of bytes that falls back is a plainConn instead.
+type engineConn struct {
 	engine *engine.Engine
 	t      *Transport
 	socket net.Conn
@@ -43,8 +43,8 @@ type stream struct {
 // A role is which end of which kind of connection this is.
 type role struct{ dialler, messages bool }
 
-func newStream(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *stream {
-	s := &stream{
+func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
+	s := &engineConn{
 		t: t, socket: socket, role: r, strict: t.side.Strict || outcome.Peer.Strict,
 		inbox: handshake.NewInbox(r.dialler), started: make(chan struct{}),
 	}
@@ -61,7 +61,7 @@ func newStream(t *Transport, socket net.Conn, outcome handshake.Outcome, r role)
 	cfg := engine.Config{
 		Socket: socket, Link: outcome.Link, Window: handshake.ByteWindow(r.messages), PeerWindow: outcome.Peer.Window,
 		Features: outcome.Features, Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper,
-		Owner: (*streamOwner)(s), Vanished: s.vanished, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
+		Owner: (*engineOwner)(s), Vanished: s.vanished, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if r.messages {
 		s.maxMessage = int(min(int64(t.cfg.MaxMessage), outcome.Peer.MaxMessage))
@@ -72,7 +72,7 @@ func newStream(t *Transport, socket net.Conn, outcome handshake.Outcome, r role)
 	return s
 }
 
-func (s *stream) Read(p []byte) (int, error) {
+func (s *engineConn) Read(p []byte) (int, error) {
 	n, err := s.engine.Bytes.Read(p)
 	if err != nil {
 		err = readError(s, "read", err)
@@ -80,7 +80,7 @@ func (s *stream) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (s *stream) Write(p []byte) (int, error) {
+func (s *engineConn) Write(p []byte) (int, error) {
 	n, err := s.engine.Bytes.Write(p)
 	if err != nil {
 		err = opError(s, "write", err)
@@ -88,12 +88,12 @@ func (s *stream) Write(p []byte) (int, error) {
 	return n, err
 }
 
-func (s *stream) writeBuffers(buffers net.Buffers) (int64, error) {
+func (s *engineConn) writeBuffers(buffers net.Buffers) (int64, error) {
 	n, err := s.engine.Bytes.WriteBuffers(buffers)
 	return int64(n), opError(s, "writev", err)
 }
 
-func (s *stream) ReadFrom(r io.Reader) (int64, error) {
+func (s *engineConn) ReadFrom(r io.Reader) (int64, error) {
 	n, readErr, writeErr := s.engine.Bytes.CopyFrom(r)
 	if writeErr != nil {
 		return n, opError(s, "write", writeErr)
@@ -101,7 +101,7 @@ func (s *stream) ReadFrom(r io.Reader) (int64, error) {
 	return n, readErr
 }
 
-func (s *stream) WriteTo(w io.Writer) (int64, error) {
+func (s *engineConn) WriteTo(w io.Writer) (int64, error) {
 	n, readErr, writeErr := s.engine.Bytes.CopyTo(w)
 	if writeErr != nil {
 		return n, writeErr
@@ -109,9 +109,9 @@ func (s *stream) WriteTo(w io.Writer) (int64, error) {
 	return n, opError(s, "read", readErr)
 }
 
-func (s *stream) CloseWrite() error { return opError(s, "close", s.engine.CloseWrite()) }
+func (s *engineConn) CloseWrite() error { return opError(s, "close", s.engine.CloseWrite()) }
 
-func (s *stream) Close() error {
+func (s *engineConn) Close() error {
 	err := net.ErrClosed
 	s.closing.Do(func() {
 		s.closed.Store(true)
@@ -123,7 +123,7 @@ func (s *stream) Close() error {
 }
 
 // flush gives one-sided operations a second, since a FIN would overtake them.
-func (s *stream) flush() error {
+func (s *engineConn) flush() error {
 	if !s.messages {
 		return nil
 	}
@@ -132,31 +132,31 @@ func (s *stream) flush() error {
 	return s.engine.Messages.Flush(ctx)
 }
 
-func (s *stream) release() {
+func (s *engineConn) release() {
 	if s.holders.Add(-1) == 0 {
 		s.t.forget(s)
 	}
 }
 
-func (s *stream) LocalAddr() net.Addr  { return s.socket.LocalAddr() }
-func (s *stream) RemoteAddr() net.Addr { return s.socket.RemoteAddr() }
+func (s *engineConn) LocalAddr() net.Addr  { return s.socket.LocalAddr() }
+func (s *engineConn) RemoteAddr() net.Addr { return s.socket.RemoteAddr() }
 
-func (s *stream) SetDeadline(t time.Time) error {
+func (s *engineConn) SetDeadline(t time.Time) error {
 	if err := s.SetReadDeadline(t); err != nil {
 		return err
 	}
 	return s.SetWriteDeadline(t)
 }
 
-func (s *stream) SetReadDeadline(t time.Time) error {
+func (s *engineConn) SetReadDeadline(t time.Time) error {
 	return opError(s, "set", s.engine.Bytes.SetReadDeadline(t))
 }
 
-func (s *stream) SetWriteDeadline(t time.Time) error {
+func (s *engineConn) SetWriteDeadline(t time.Time) error {
 	return opError(s, "set", s.engine.Bytes.SetWriteDeadline(t))
 }
 
-func (s *stream) info() Info {
+func (s *engineConn) info() Info {
 	if s.fellBack != nil {
 		return Info{Fallback: s.fellBack}
 	}
@@ -167,7 +167,7 @@ func (s *stream) info() Info {
 	return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
 }
 
-func (s *stream) stats() ConnStats {
+func (s *engineConn) stats() ConnStats {
 	stats := s.engine.Stats()
 	return ConnStats{
 		Eager: Traffic(stats.Eager), Rendezvous: Traffic(stats.Rendezvous), TCP: Traffic(stats.TCP),
@@ -176,11 +176,11 @@ func (s *stream) stats() ConnStats {
 	}
 }
 
-func (s *stream) isClosed() bool { return s.closed.Load() }
+func (s *engineConn) isClosed() bool { return s.closed.Load() }
 
-func (s *stream) mayUseTCP() bool { return !s.strict }
+func (s *engineConn) mayUseTCP() bool { return !s.strict }
 
-func (s *stream) abort() { s.engine.Abort() }
+func (s *engineConn) abort() { s.engine.Abort() }
 
 // readError is opError, except that it leaves io.EOF bare.
 func readError(c net.Conn, op string, err error) error {
