@@ -86,9 +86,9 @@ func (l *Link) queueFrame() bool {
 	case eager.Nothing:
 		return false
 	case eager.Update:
-		d = l.draft(wire.OpUpdate, nil)
+		d = l.sends.draft(wire.OpUpdate, nil)
 	case eager.Grant:
-		d = l.draft(wire.OpGrant, nil)
+		d = l.sends.draft(wire.OpGrant, nil)
 	}
 	l.seal(d.frame, d.op, wire.MoreWaiting.If(d.moreWaiting), offset)
 	return true
@@ -108,15 +108,15 @@ func (l *Link) seal(frame []byte, op wire.Op, flags wire.Flags, offset uint64) {
 }
 
 // draft queues a frame without payload.
-func (l *Link) draft(op wire.Op, body []byte) draft {
-	frame := l.sends.frame(wire.HeaderSize + len(body))
+func (q *sendQueue) draft(op wire.Op, body []byte) draft {
+	frame := q.frame(wire.HeaderSize + len(body))
 	copy(frame[wire.HeaderSize:], body)
 	return draft{frame: frame, op: op}
 }
 
-func (l *Link) draftCount(op wire.Op, n uint64) draft {
+func (q *sendQueue) draftCount(op wire.Op, n uint64) draft {
 	var body [8]byte
-	return l.draft(op, wire.AppendCount(body[:0], n))
+	return q.draft(op, wire.AppendCount(body[:0], n))
 }
 
 // draftControl queues what the peer is waiting for, which goes before payload.
@@ -127,15 +127,15 @@ func (l *Link) draftControl() draft {
 		t := l.lendStaging()
 		receiver.Answer(t)
 		var body [16]byte
-		return l.draft(wire.OpTarget, wire.AppendTarget(body[:0], t.Addr, t.Key, t.Size))
+		return l.sends.draft(wire.OpTarget, wire.AppendTarget(body[:0], t.Addr, t.Key, t.Size))
 	case l.sender.ReturnDue():
 		l.sender.Returned()
-		return l.draft(wire.OpReturn, nil)
+		return l.sends.draft(wire.OpReturn, nil)
 	case l.loans.recallDue:
 		l.loans.recallSent()
-		return l.draft(wire.OpRecall, nil)
+		return l.sends.draft(wire.OpRecall, nil)
 	case receiver.VacatedDue():
-		return l.draftCount(wire.OpVacated, receiver.Vacated())
+		return l.sends.draftCount(wire.OpVacated, receiver.Vacated())
 	}
 	l.controlPending = false
 	return draft{}
@@ -158,7 +158,7 @@ func (l *Link) draftPayload() draft {
 			return draft{}
 		case rendezvous.Announce:
 			l.sender.Announced()
-			return l.draftCount(wire.OpAnnounce, uint64(out.Unsent()+out.Coming))
+			return l.sends.draftCount(wire.OpAnnounce, uint64(out.Unsent()+out.Coming))
 		case rendezvous.Write:
 			return l.draftRendezvous(c, from)
 		}
@@ -190,7 +190,7 @@ func (l *Link) draftRendezvous(c *stream.Chunk, from int) draft {
 	l.writeChunk(send, buffer.Remote{Addr: to.Addr, Key: to.Key}, request{source: c})
 	l.conn.Counters.Rendezvous.Add(int(to.Size))
 
-	d := l.draftCount(wire.OpWritten, uint64(to.Size))
+	d := l.sends.draftCount(wire.OpWritten, uint64(to.Size))
 	d.moreWaiting = out.Unsent()+out.Coming > 0
 	return d
 }
@@ -202,7 +202,7 @@ func (l *Link) draftDirect(c *stream.Chunk, from int, registered *rdma.Pin, plac
 	send.Addr, send.LKey = registered.Locate(c.Data[from:])
 	l.writeChunk(send, place.Plus(from), request{source: c, pin: registered})
 	l.conn.Counters.Direct.Add(n)
-	return l.draftCount(wire.OpPlaced, uint64(n))
+	return l.sends.draftCount(wire.OpPlaced, uint64(n))
 }
 
 func (l *Link) writeChunk(send rdma.Send, to buffer.Remote, r request) {
