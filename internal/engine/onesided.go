@@ -65,9 +65,12 @@ func (m *Messages) Flush(ctx context.Context) error {
 	e.mu.Lock()
 	defer e.unlock()
 	flush := m.rma.Initiator.Flush()
-	w := e.callers.join(&e.callers.others)
+	if flush.Done() {
+		return flush.Result()
+	}
+	w := e.callers.join(&e.callers.flushers)
 	defer e.callers.leave(w)
-	w.moveTo(&e.callers.flushers, flush.Through())
+	w.mark = flush.Through()
 
 	for !flush.Done() {
 		if fence := flush.Fence(); fence != nil {
@@ -106,7 +109,8 @@ func (m *Messages) Expose(ctx context.Context, part buffer.Part, rights wire.Rig
 	if err == nil {
 		out := &e.stream.Out
 		out.AskAck()
-		w.moveTo(&e.callers.ackWaiters, out.Written())
+		w.mark = out.Written()
+		e.callers.ackWaiters.Push(&w.node)
 		err = m.waitUntil(ctx, w, func() bool { return out.Acked() >= w.mark })
 	}
 	if err != nil {

@@ -129,18 +129,19 @@ type callers struct {
 	// At most one call at a time reads or receives, one writes or sends, and one closes.
 	reader, writer, closer waiter
 
-	// These are ordered by their marks: an offset, and a count of operations.
+	// These are ordered by their marks, as the offset or count that a call takes for its
+	// mark only grows.
 	ackWaiters, flushers fifo.List[*waiter]
 
 	queuedReaders fifo.List[*waiter] // Each Read wakes the next.
 	others        fifo.List[*waiter] // A layer wakes these by name.
-	spare         fifo.List[*waiter]
 	ready         fifo.List[*waiter]
 
 	waiting  int // This many are in wait.
 	asleep   int
 	resuming bool // One has been let out of its sleep, and will soon have the lock.
 
+	spare  []*waiter
 	poller *progress.Poller
 }
 
@@ -152,8 +153,8 @@ func (c *callers) init(poller *progress.Poller) {
 // join returns a waiter at the end of list. The call must end with leave.
 func (c *callers) join(list *fifo.List[*waiter]) *waiter {
 	var w *waiter
-	if n := c.spare.Front(); n != nil {
-		w = n.Value
+	if last := len(c.spare) - 1; last >= 0 {
+		w, c.spare = c.spare[last], c.spare[:last]
 	} else {
 		w = &waiter{callers: c}
 		w.node.Value = w
@@ -162,12 +163,9 @@ func (c *callers) join(list *fifo.List[*waiter]) *waiter {
 	return w
 }
 
-func (c *callers) leave(w *waiter) { c.spare.Push(&w.node) }
-
-// moveTo puts w at the end of an ordered list, whose marks are no higher than mark.
-func (w *waiter) moveTo(list *fifo.List[*waiter], mark uint64) {
-	w.mark = mark
-	list.Push(&w.node)
+func (c *callers) leave(w *waiter) {
+	w.node.Remove()
+	c.spare = append(c.spare, w)
 }
 
 // wakeThrough wakes the waiters of an ordered list whose marks count has reached.

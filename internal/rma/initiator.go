@@ -16,9 +16,10 @@ type Initiator struct {
 	conn    *shared
 	windows remoteWindows
 
-	waiting, running, spare fifo.List[*Operation]
-	unissued                *Operation // This is the oldest running one that may have pieces to issue.
-	started, finished       uint64
+	waiting, running  fifo.List[*Operation]
+	spare             []*Operation
+	unissued          *Operation // This is the oldest running one that may have pieces to issue.
+	started, finished uint64
 
 	pieces      fifo.Queue[piece]
 	libraryCost int  // This is the cost of the pieces that the peer's library has.
@@ -33,8 +34,8 @@ type Initiator struct {
 // The caller must end with [Initiator.Return] or [Initiator.Abandon].
 func (in *Initiator) Submit(r *Request, caller due.Caller) *Operation {
 	var op *Operation
-	if n := in.spare.Front(); n != nil {
-		op = n.Value
+	if last := len(in.spare) - 1; last >= 0 {
+		op, in.spare = in.spare[last], in.spare[:last]
 	} else {
 		op = new(Operation)
 		op.node.Value = op
@@ -81,7 +82,7 @@ func (in *Initiator) recycle(op *Operation) {
 	op.node.Remove()
 	*op = Operation{}
 	op.node.Value = op
-	in.spare.Push(&op.node)
+	in.spare = append(in.spare, op)
 }
 
 // advance starts and issues what it can.
