@@ -88,8 +88,8 @@ func (e *Engine) wakeCallers(work due.Work) {
 	}
 }
 
-// transmitAndYield is called between the pieces of a long write. It sends what has been copied,
-// which overlaps the copy with the transfer, and lets other calls have the lock.
+// transmitAndYield is called between the pieces of a long write. It sends what has been
+// copied, which overlaps the copy with the transfer, and lets other calls have the lock.
 func (e *Engine) transmitAndYield() {
 	e.transmitAndPoll()
 	e.dispatch()

@@ -135,7 +135,7 @@ type callers struct {
 
 	queuedReaders fifo.List[*waiter] // Each Read wakes the next.
 	others        fifo.List[*waiter] // A layer wakes these by name.
-	ready         fifo.List[*waiter]
+	ready         fifo.List[*waiter] // These are on one of the lists above as well.
 
 	waiting  int // This many are in wait.
 	asleep   int

@@ -9,7 +9,7 @@
 // # The life of a polled link
 //
 //	Attach
-//	Transmit, SendAtOnce, Poll, Wait, Process, SlowTick    any number of times
+//	Transmit     and SendAtOnce, Poll, Wait, Process and SlowTick, any number of times
 //	StopSending  a last Process may follow
 //	Disconnect   nobody is polling by now, or will again
 //	Drain        nothing is delivered after this
