@@ -121,10 +121,11 @@ func (b *Bytes) Write(p []byte) (int, error) {
 	// This needs no turn, since the link declines while another Write is part-way.
 	if len(p) <= link.MaxAtOnce && e.mu.TryLock() {
 		sent := e.running != nil && !b.writeBy.passed && e.stream.End.Writable() && e.running.SendAtOnce(p)
-		e.unlock()
 		if sent {
+			e.unlock()
 			return len(p), nil
 		}
+		e.mu.Unlock() // Nothing has become due.
 	}
 	return b.WriteBuffers([][]byte{p})
 }
