@@ -82,7 +82,7 @@ func TestFrameThatBreaksTheRulesIsTheLastToBeBelieved(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			onMLX5(t, func(t *testing.T, a, b *end) {
-				a.seal(a.draft(c.op, c.body).frame, c.op, 0, c.offset)
+				a.seal(a.sends.draft(c.op, c.body).frame, c.op, 0, c.offset)
 				a.write([]byte("honest"))
 				a.Transmit()
 				b.poll()
