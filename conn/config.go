@@ -26,8 +26,8 @@ const defaultMaxMessage = 64 << 20
 
 // A Config sets up a [Transport]. The zero value works.
 //
-// The variables VERBLINE_MODE, VERBLINE_DEVICE, VERBLINE_MAX_PINNED and
-// VERBLINE_TRAFFIC_CLASS fill those four fields where they are zero.
+// The variables VERBLINE_MODE, VERBLINE_DEVICE, VERBLINE_MAX_PINNED,
+// VERBLINE_TRAFFIC_CLASS and VERBLINE_LAZY_RDMA fill those fields where they are zero.
 type Config struct {
 	// Mode says whether RDMA is preferred, required or off.
 	Mode Mode
@@ -86,6 +86,19 @@ type Config struct {
 	// Logger, if not nil, is told of fallbacks, failovers and refused clients. A
 	// cause that repeats is logged once.
 	Logger *slog.Logger
+
+	// LazyRDMA begins connections on TCP, and moves each to RDMA once it has carried
+	// 1 MiB or 200 writes, counting both directions. Until then it pins nothing and has
+	// no queue pair. Either end may set it. It has no effect if either has RequireRDMA,
+	// or if the peer's release cannot move a connection later.
+	LazyRDMA bool
+
+	// HelloWait is how long a listener waits for a silent client's hello, before it
+	// takes that client for one without verbline. Where the server speaks first, each
+	// such client is delayed by this much. Zero means 250 ms; 3 s at a listener for
+	// messages, and 15 s under RequireRDMA, which can only turn the client away. A
+	// stream listener with TCPOnly or with no device does not wait.
+	HelloWait time.Duration
 }
 
 // A Mode says what a [Transport] does about RDMA.
@@ -142,6 +155,7 @@ func (c Config) withDefaults() (Config, error) {
 		fromEnv("VERBLINE_DEVICE", &c.Device, parseDevice),
 		fromEnv("VERBLINE_MAX_PINNED", &c.MaxPinned, size.Parse),
 		fromEnv("VERBLINE_TRAFFIC_CLASS", &c.TrafficClass, parseTrafficClass),
+		fromEnv("VERBLINE_LAZY_RDMA", &c.LazyRDMA, parseSwitch),
 	)
 }
 
@@ -167,6 +181,8 @@ func (c Config) check() error {
 		return invalid("TrafficClass", int64(c.TrafficClass), "0 to 255")
 	case c.KeepAlive > 0 && c.KeepAlive < minKeepAlive:
 		return fmt.Errorf("verbline: Config.KeepAlive is %v: use %v or more, 0 for the default, or a negative value for none", c.KeepAlive, minKeepAlive)
+	case c.HelloWait < 0:
+		return fmt.Errorf("verbline: Config.HelloWait is %v: use a positive time, or 0 for the default", c.HelloWait)
 	case slices.ContainsFunc(c.Networks, func(p netip.Prefix) bool { return !p.IsValid() }):
 		return errors.New("verbline: Config.Networks has an invalid prefix: use ones such as 10.0.0.0/8")
 	}
@@ -195,6 +211,16 @@ func parseMode(text string) (m Mode, err error) {
 func parseDevice(text string) (string, error) {
 	_, err := rdma.ParseSelector(text)
 	return text, err
+}
+
+func parseSwitch(text string) (bool, error) {
+	switch strings.ToLower(text) {
+	case "1", "true", "yes", "on":
+		return true, nil
+	case "0", "false", "no", "off":
+		return false, nil
+	}
+	return false, fmt.Errorf("%q is neither on nor off: use 1, true, yes or on, or else 0, false, no or off", text)
 }
 
 func parseTrafficClass(text string) (int, error) {

@@ -33,6 +33,7 @@ func TestInvalidConfigNamesFieldAndWhatIsAllowed(t *testing.T) {
 		{conn.Config{TrafficClass: -1}, "TrafficClass", "0 to 255"},
 		{conn.Config{TrafficClass: 256}, "TrafficClass", "0 to 255"},
 		{conn.Config{KeepAlive: time.Second}, "KeepAlive", "4s or more"},
+		{conn.Config{HelloWait: -1}, "HelloWait", "0 for the default"},
 		{conn.Config{Networks: []netip.Prefix{{}}}, "Networks", "10.0.0.0/8"},
 	} {
 		transport, err := conn.NewTransport(c.cfg)
@@ -52,6 +53,7 @@ func TestBadVariableNamesItselfAndWhatIsAllowed(t *testing.T) {
 		{"VERBLINE_MAX_PINNED", "99999999999G", "64MiB"},
 		{"VERBLINE_TRAFFIC_CLASS", "256", "0 to 255"},
 		{"VERBLINE_TRAFFIC_CLASS", "-1", "0 to 255"},
+		{"VERBLINE_LAZY_RDMA", "maybe", "yes or on"},
 	} {
 		t.Run(c.name+"="+c.value, func(t *testing.T) {
 			renewDefault(t, c.name, c.value)

@@ -40,6 +40,12 @@ type Refusal struct {
 func (r *Refusal) Error() string { return r.Err.Error() }
 func (r *Refusal) Unwrap() error { return r.Err }
 
+// Lasting reports whether the cause will hold for as long as a connection lives.
+// Any other cause is passing, and RDMA is worth trying again.
+func (r *Refusal) Lasting() bool {
+	return slices.Contains([]Code{Disabled, NoLibrary, NoDevice, Proxy, PlainPeer, Incompatible}, r.Code)
+}
+
 // Classify returns the refusal that err amounts to, or nil if err is nil.
 func Classify(err error) *Refusal {
 	var refusal *Refusal

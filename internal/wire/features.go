@@ -5,7 +5,15 @@ package wire
 // A bit is never given a second meaning.
 type Features uint64
 
-// Supported is every feature that this code has. There are none yet.
+const (
+	// LateRDMA lets a connection begin on the TCP link, and move to RDMA later.
+	LateRDMA Features = 1 << 0
+
+	// TailAtClose lets Close send what is unacknowledged over the socket.
+	TailAtClose Features = 1 << 1
+)
+
+// Supported is every feature that this code has.
 const Supported Features = 0
 
 // Has reports whether all of features are in f.
