@@ -20,6 +20,8 @@ type adapter struct {
 	removed bool
 	idleAt  instant // By then it will have sent all that it was given.
 
+	firmwareIdleAt instant // By then it will have made every queue pair that was asked for.
+
 	devices []*device
 	qps     map[uint32]*qp
 	ids     map[uint32]*id

@@ -134,7 +134,10 @@ func (i *id) Connect(p verbs.ConnParam) error {
 		return err
 	}
 	i.state = connecting
-	i.f.transmit(func() { i.requestArrives(seen) })
+	lost := i.cm.host.faults.losesRequest()
+	if !lost {
+		i.f.transmit(func() { i.requestArrives(seen) })
+	}
 	return nil
 }
 

@@ -87,7 +87,8 @@ type faults struct {
 	failAt int
 	failed string
 
-	beforeDestroy func()
+	beforeDestroy  func()
+	requestsToLose int
 }
 
 type rule struct {
@@ -167,6 +168,24 @@ func (h *Host) Count(call string) int {
 		n += h.faults.counts[c]
 	}
 	return n
+}
+
+// LoseConnectRequests makes the host's next n rdma_cm connection requests vanish,
+// as a datagram can on RoCE and InfiniBand. Connect succeeds, and neither side ever
+// gets an event. Negative n means for ever, and 0 cancels.
+func (h *Host) LoseConnectRequests(n int) {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	h.faults.requestsToLose = n
+}
+
+// losesRequest counts a connection request, and reports whether it is to be lost.
+func (s *faults) losesRequest() bool {
+	lost := s.requestsToLose != 0
+	if s.requestsToLose > 0 {
+		s.requestsToLose--
+	}
+	return lost
 }
 
 // BeforeDestroy has f called whenever one of the host's queue pairs is about to be

@@ -14,6 +14,10 @@ type Link struct {
 
 	RegisterBase    time.Duration // Each Register call takes this long.
 	RegisterPerByte float64       // Each byte adds this many nanoseconds to it.
+
+	// Each NewQP call takes this long. As in a card's firmware, a device makes one
+	// queue pair at a time, in the order of the calls.
+	CreateQP time.Duration
 }
 
 // SetLink applies to whatever is posted from now on.
@@ -53,6 +57,19 @@ func (f *Fabric) registerTime(size int) time.Duration {
 	f.mu.Lock()
 	defer f.unlock()
 	return f.link.RegisterBase + time.Duration(f.link.RegisterPerByte*float64(size))
+}
+
+// createTime queues one NewQP call behind those that a's firmware already has, and
+// says how long it will take in all.
+func (f *Fabric) createTime(a *adapter) time.Duration {
+	f.mu.Lock()
+	defer f.unlock()
+	if f.link.CreateQP == 0 {
+		return 0
+	}
+	now := f.now()
+	a.firmwareIdleAt = max(a.firmwareIdleAt, now) + f.link.CreateQP
+	return a.firmwareIdleAt - now
 }
 
 // A message is connection management on its way to another host.

@@ -42,6 +42,7 @@ type qp struct {
 }
 
 func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, error) {
+	time.Sleep(d.f.createTime(d.a))
 	d.f.mu.Lock()
 	defer d.f.unlock()
 	a := d.a
