@@ -48,9 +48,7 @@ type Side struct {
 	users    int // It counts the calls of Listen that have not been stopped.
 	expected map[[wire.TokenSize]byte]chan<- *rdma.Request
 
-	sitesMu sync.Mutex
-	sites   []rdma.LocalSite
-	sitesAt time.Time
+	sites siteCache
 }
 
 // Unable returns why this side can have no RDMA with any peer, or nil.
@@ -65,20 +63,6 @@ var errDisabled = &Refusal{Code: Disabled, Err: errors.New("RDMA is switched off
 
 func (s *Side) allows(addr netip.Addr) bool {
 	return len(s.Networks) == 0 || slices.ContainsFunc(s.Networks, func(p netip.Prefix) bool { return p.Contains(addr.Unmap()) })
-}
-
-// localSites lists the ports that can connect by hand, as they were at most a
-// second ago.
-func (s *Side) localSites() []rdma.LocalSite {
-	s.sitesMu.Lock()
-	defer s.sitesMu.Unlock()
-	if time.Since(s.sitesAt) > time.Second {
-		// Whatever is wrong with the ports, Unable or the listener reports it.
-		sites, _ := s.Host.Sites(s.Options.Selector, s.ByHand)
-		s.sites = slices.DeleteFunc(sites, func(site rdma.LocalSite) bool { return !s.allows(site.GID) })
-		s.sitesAt = time.Now()
-	}
-	return s.sites
 }
 
 func toWire(id rdma.Identity) wire.Identity {
