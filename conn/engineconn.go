@@ -61,7 +61,7 @@ func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r r
 	cfg := engine.Config{
 		Socket: socket, Link: outcome.Link, Window: handshake.ByteWindow(r.messages), PeerWindow: outcome.Peer.Window,
 		Features: outcome.Features, Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper,
-		Owner: (*engineOwner)(s), Vanished: s.vanished, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
+		Owner: (*engineOwner)(s), Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if r.messages {
 		s.maxMessage = int(min(int64(t.cfg.MaxMessage), outcome.Peer.MaxMessage))

@@ -6,6 +6,7 @@ import (
 
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/testhook"
+	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -32,6 +33,7 @@ func init() {
 		EstablishMessages: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (*MessageConn, error) {
 			return newMessageConn(t.establish(socket, outcome, role{dialler: dialler, messages: true}))
 		},
-		HasEnded: func(c net.Conn) bool { return c.(*engineConn).ctx.Err() != nil },
+		WithoutFeatures: func(t *Transport, f wire.Features) { t.side.Features &^= f },
+		HasEnded:        func(c net.Conn) bool { return c.(*engineConn).ctx.Err() != nil },
 	})
 }

@@ -22,6 +22,10 @@ func setUserTimeout(socket *net.TCPConn, limit time.Duration) {
 func unanswered(socket *net.TCPConn) (silence time.Duration) {
 	if raw, err := socket.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
+			// Unread bytes may be the peer's last, which a process that was paused has yet to see.
+			if unread, _ := unix.IoctlGetUint32(int(fd), unix.SIOCINQ); unread > 0 {
+				return
+			}
 			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
 			// An idle connection's last acknowledgement is old too, so its age counts
 			// only once several retransmissions or probes have failed.

@@ -27,9 +27,9 @@ func (e *Engine) CloseWrite() error {
 	return nil
 }
 
-// Close wakes every caller, and returns once the peer's library holds all that
-// was written, or the peer has closed too. If that takes too long it returns an
-// error, and delivery goes on for a while.
+// Close wakes every caller, and returns once the peer's library or this side's kernel
+// holds all that was written, or the peer has closed too. If that takes too long it
+// returns an error, and delivery goes on for a while.
 func (e *Engine) Close() error {
 	e.mu.Lock()
 	defer e.unlock()
@@ -48,7 +48,7 @@ func (e *Engine) Close() error {
 	}
 
 	switch n := e.stream.Out.Unacked(); {
-	case n == 0 || end.PeerClosed():
+	case n == 0 || end.PeerClosed() || end.Entrusted():
 		return nil
 	case end.Ended():
 		return fmt.Errorf("%d bytes may not have arrived: %w", n, end.Cause())
@@ -61,20 +61,30 @@ func (e *Engine) Close() error {
 func (e *Engine) awaitDelivery() {
 	defer e.closeBy.clear()
 	out, end := &e.stream.Out, &e.stream.End
-	began, acked := time.Now(), out.Acked()
-	e.closeBy.set(e, began.Add(closeStall))
-	for !end.Ended() && !e.closeBy.passed && (out.Unacked() > 0 || !end.FinIsWritten()) {
-		e.wait(&e.callers.closer)
-		if out.Acked() != acked && !e.closeBy.passed {
-			acked = out.Acked()
-			e.closeBy.set(e, time.Now().Add(min(closeStall, closeTotal-time.Since(began))))
-		}
+	giveUpAt := time.Now().Add(closeTotal)
+	if e.maySendTail() {
+		e.sendTailUnlessAcked(giveUpAt)
 	}
+	e.awaitAcks(closeStall, closeStall, giveUpAt, func() bool { return out.Unacked() == 0 && end.FinIsWritten() })
 
 	// If the peer has closed too, its own Close is waiting for our last records.
 	e.dispatch()
 	for end.Ended() && end.PeerClosed() && e.writingSocket && !e.closeBy.passed {
 		e.wait(&e.callers.closer)
+	}
+}
+
+// awaitAcks waits until done holds or the stream ends. It gives up if there is no
+// acknowledgement within first, or then no other within next, and in any case at giveUpAt.
+func (e *Engine) awaitAcks(first, next time.Duration, giveUpAt time.Time, done func() bool) {
+	allow := func(d time.Duration) { e.closeBy.set(e, time.Now().Add(min(d, time.Until(giveUpAt)))) }
+	allow(first)
+	for acked := e.stream.Out.Acked(); !e.stream.End.Ended() && !e.closeBy.passed && !done(); {
+		e.wait(&e.callers.closer)
+		if e.stream.Out.Acked() != acked && !e.closeBy.passed {
+			acked = e.stream.Out.Acked()
+			allow(next)
+		}
 	}
 }
 

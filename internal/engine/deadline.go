@@ -29,6 +29,9 @@ func (d *deadline) set(e *Engine, t time.Time) {
 	}
 }
 
+// pending reports whether the deadline is set, and still to come.
+func (d *deadline) pending() bool { return !d.at.IsZero() && !d.passed }
+
 func (d *deadline) clear() {
 	if d.timer != nil && !d.at.IsZero() {
 		d.timer.Stop()

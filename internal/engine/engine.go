@@ -34,6 +34,9 @@ type Config struct {
 	// socket for too long.
 	Vanished func() bool
 
+	// Kernel is under the socket. If it is nil, Close sends no tail.
+	Kernel tcp.Kernel
+
 	// Explain puts the cause of a link's end in words for the peer.
 	Explain func(error) *wire.Reason
 

@@ -64,6 +64,10 @@ func (e *Engine) followPath() {
 		e.carrier, e.tcp.Role = e.tcp, tcp.Carrying
 	case path.StandingBy:
 		e.carrier, e.tcp.Role = e.tcp, tcp.Paused
+	case path.Closing, path.Closed:
+		if e.stream.End.InTail() {
+			e.carrier, e.tcp.Role = e.tcp, tcp.Paused
+		}
 	}
 }
 
@@ -178,7 +182,7 @@ func (e *Engine) linkEnded() {
 	e.polled, e.source = nil, nil
 	e.stream.Out.LinkEnded()
 	if e.Messages != nil {
-		e.Messages.rma.LinkEnded(cmp.Or(e.path.Cause().Err, e.stream.End.Cause()))
+		e.Messages.rma.LinkEnded(cmp.Or(e.path.Cause().Err, e.stream.End.Cause(), e.stream.End.WriteError()))
 	}
 	if e.stream.End.Ended() {
 		e.stream.Drained()

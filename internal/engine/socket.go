@@ -44,7 +44,10 @@ func (e *Engine) readSocket() {
 // recordArrived gives a record to the layers that it concerns. An error means that
 // the peer broke the rules.
 func (e *Engine) recordArrived(r *wire.Record, body []byte) error {
-	if err := e.tcp.Process(r, body); err != nil || e.stream.End.Ended() {
+	if r.Type == wire.Tail {
+		return e.tailArrived(r, body)
+	}
+	if err := e.tcp.Process(r, body); err != nil || e.stream.End.Ended() || e.stream.End.InTail() {
 		return err
 	}
 	switch r.Type {
@@ -77,6 +80,8 @@ func (e *Engine) writeSocket() {
 		err := e.tcp.Write(batch)
 		e.mu.Lock()
 		e.tcp.Written(batch, err)
+		e.entrustTail()
+		e.dispatch() // Left until later, the stream's end would start a second writer.
 	}
 	e.writingSocket = false
 	if e.stream.End.Ended() {

@@ -25,6 +25,10 @@ type timer struct {
 	arranged due.Work
 
 	lastSlowTick time.Time
+
+	// A tick last saw the peer acknowledge more at this time, and up to this offset.
+	ackedAt time.Time
+	acked   uint64
 }
 
 func (e *Engine) armAckTimer() {
@@ -50,6 +54,12 @@ func (e *Engine) tick() {
 	e.due.Take(due.Tick)
 	e.stream.Tick()
 	now := time.Now()
+	if acked := e.stream.Out.Acked(); acked != e.timer.acked {
+		e.timer.acked, e.timer.ackedAt = acked, now
+	}
+	if !e.writingSocket {
+		e.entrustTail()
+	}
 	if now.Sub(e.timer.lastSlowTick) >= slowTick {
 		e.timer.lastSlowTick = now
 		e.tickSlowly()

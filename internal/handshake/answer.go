@@ -94,6 +94,9 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 
 func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call Call) (Outcome, error) {
 	offer := &wire.Offer{Terms: s.terms(call.Messages)}
+	if hello.From != call.Remote { // A proxy may drop the tail that it holds once its sender has gone.
+		offer.Features, hello.Features = offer.Features&^wire.TailAtClose, hello.Features&^wire.TailAtClose
+	}
 	if call.Messages {
 		offer.Kind = wire.KindMessages
 	}

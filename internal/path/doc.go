@@ -18,6 +18,6 @@
 // other's. A strict path fails at that point instead.
 //
 // While a new link is being proved it belongs to the handshake, and the path stays
-// OnSocket. When the connection ends, a link is Closing until it has been drained,
-// and the path is then Closed.
+// OnSocket. When the connection ends, or its tail begins, a link is Closing until it
+// has been drained, and the path is then Closed.
 package path

@@ -26,7 +26,7 @@ const (
 	// AwaitingOffset has sent its Switch, and needs the peer's.
 	AwaitingOffset
 
-	// Closing is Draining for a connection that has ended.
+	// Closing is Draining for a connection that has ended, or whose tail has begun.
 	Closing
 
 	// Closed has no link, and never will.
@@ -232,12 +232,18 @@ func (p *Path) StrictAndPeerLeft() bool { return p.strict && p.peerSwitched }
 
 // End records that the connection has ended. If either side had called Close it is
 // orderly, which explains whatever the link has reported meanwhile.
-func (p *Path) End(orderly bool) (todo Action) {
+func (p *Path) End(orderly bool) Action {
 	if !orderly && p.strict {
 		p.onLink, p.cause.Err = false, cmp.Or(p.cause.Err, ErrAborted)
 	} else if p.inGrace() && p.ticksSinceFailure <= graceTicks {
 		p.onLink = true
 	}
+	return p.Leave()
+}
+
+// Leave gives up polled links for good, with no Switch, because a side that has closed
+// sends its tail over the socket. The peer's records about links no longer matter.
+func (p *Path) Leave() (todo Action) {
 	switch p.state {
 	case Active:
 		p.state, todo = Closing, StopLink

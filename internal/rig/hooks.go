@@ -6,6 +6,7 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/testhook"
+	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -22,6 +23,9 @@ func HasEnded(c net.Conn) bool { return hooks.HasEnded(c) }
 
 // ConnectByHand makes the party do without rdma_cm.
 func (p *Party) ConnectByHand() { hooks.ConnectByHand(p.Transport) }
+
+// Lack makes the process's later connections do without features.
+func (p *Process) Lack(features wire.Features) { hooks.WithoutFeatures(p.Transport, features) }
 
 // DialOver is a dial whose TCP connection exists already, and may be in memory.
 func (p *Process) DialOver(ctx context.Context, socket net.Conn) (net.Conn, error) {

@@ -27,6 +27,8 @@ func (s *patientSocket) SetReadDeadline(t time.Time) error {
 	return s.Conn.SetReadDeadline(t)
 }
 
+func (s *patientSocket) NetConn() net.Conn { return s.Conn }
+
 // patient makes a socket a patientSocket in real time.
 func (c *Clock) patient(socket net.Conn) net.Conn {
 	if c.real {

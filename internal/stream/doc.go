@@ -15,5 +15,6 @@
 //     For an incoming frame it calls [Stream.Arrived] and then [Stream.Deliver].
 //   - Deliver hands the bytes to a [Consumer]: a [Reader] for a net.Conn, or the
 //     parser of package message.
-//   - [Ending] says how far the connection is from its end.
+//   - [Ending] says how far the connection is from its end. After Close, what is
+//     unacknowledged may cross the socket as a tail; see [Stream.BeginTail].
 package stream

@@ -42,12 +42,24 @@ const (
 	finWritten // The kernel has the Fin of Close.
 )
 
+// A tailState says whose tail is crossing the socket. The tail is what a side that has
+// closed does not know to have arrived.
+type tailState uint8
+
+const (
+	noTail tailState = iota
+	takingTail
+	sendingTail
+	entrusted // The kernel has all of it and the Fin, and will deliver them by itself.
+)
+
 // An Ending is the state machine that closes a stream. It is a comparable value,
 // whose events return the work that they make due. [Stream] calls them.
 type Ending struct {
 	local, peer sideState
 	phase       phase
 	fin         finState
+	tail        tailState
 	finAckDue   bool
 	peerEnd     uint64 // The peer's Fin gave this offset.
 

@@ -135,6 +135,12 @@ func (s *Socket) Close() error {
 // Pause holds up this end's reads and writes, as if its process had been stopped.
 func (s *Socket) Pause(on bool) { s.change(func() { s.paused = on }) }
 
+// AllowPause does nothing, as a Socket never gives up on its peer.
+func (*Socket) AllowPause() {}
+
+// Entrust reports true, as what has been written lies with the peer already.
+func (*Socket) Entrust() bool { return true }
+
 // LocalAddr implements [net.Conn].
 func (s *Socket) LocalAddr() net.Addr { return s.addr }
 

@@ -7,6 +7,7 @@ import (
 	"net"
 
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -28,6 +29,9 @@ type Hooks[Config, Transport, MessageConn any] struct {
 
 	// EstablishMessages is EstablishStream for a message connection.
 	EstablishMessages func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (*MessageConn, error)
+
+	// WithoutFeatures makes a Transport lack features, as an earlier release does.
+	WithoutFeatures func(*Transport, wire.Features)
 
 	// HasEnded reports whether a stream that began on RDMA has let go of its links.
 	HasEnded func(net.Conn) bool

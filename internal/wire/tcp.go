@@ -15,6 +15,7 @@ const (
 	Probe     Type = 6 // how many frames have arrived over RDMA?
 	Arrivals  Type = 7 // Offset is the answer
 	Handshake Type = 8 // the body is a handshake line, for going back to RDMA
+	Tail      Type = 9 // Offset of the payload that follows, which may have arrived before; needs TailAtClose
 )
 
 // Sizes of records.
@@ -51,10 +52,10 @@ func (r *Record) Parse(b *[RecordSize]byte) error {
 		Offset: order.Uint64(b[8:]), Ack: order.Uint64(b[16:]), Limit: order.Uint64(b[24:]),
 	}
 	var limit uint32
-	if r.Type == Data || r.Type == Switch || r.Type == Handshake {
+	if r.Type == Data || r.Type == Switch || r.Type == Handshake || r.Type == Tail {
 		limit = MaxBody
 	}
-	if r.Type < Data || r.Type > Handshake || r.Length > limit {
+	if r.Type < Data || r.Type > Tail || r.Length > limit {
 		return fmt.Errorf("a record of type %d with a body of %d bytes", r.Type, r.Length)
 	}
 	return nil

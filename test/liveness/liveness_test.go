@@ -16,6 +16,7 @@ import (
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/internal/wire"
 )
 
 // pathStates put a stream that began on RDMA into each state that its path can have.
@@ -34,9 +35,15 @@ var pathStates = map[string]func(b *rig.Bubble, client, server net.Conn){
 }
 
 func inEachPathState(t *testing.T, test func(b *rig.Bubble, client, server net.Conn)) {
+	inEachPathStateWithout(t, 0, test)
+}
+
+// inEachPathStateWithout has a server that lacks some features.
+func inEachPathStateWithout(t *testing.T, features wire.Features, test func(b *rig.Bubble, client, server net.Conn)) {
 	for name, move := range pathStates {
 		t.Run(name, func(t *testing.T) {
 			rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+				b.Server.Lack(features)
 				client, server := b.Connect(b.Client)
 				move(b, client, server)
 				test(b, client, server)
@@ -136,8 +143,8 @@ func TestBusyConnectionNoticesASilentPath(t *testing.T) {
 	})
 }
 
-func TestCloseGivesUpAfterASecondAndDeliveryGoesOn(t *testing.T) {
-	inEachPathState(t, func(b *rig.Bubble, client, server net.Conn) {
+func TestCloseWithoutATailGivesUpAfterASecondAndDeliveryGoesOn(t *testing.T) {
+	inEachPathStateWithout(t, wire.TailAtClose, func(b *rig.Bubble, client, server net.Conn) {
 		b.Server.Pause(true)
 		require.NoError(b, testbed.Send(client, 1, 200*KiB, 100*KiB))
 		began := time.Now()
@@ -154,8 +161,8 @@ func TestCloseGivesUpAfterASecondAndDeliveryGoesOn(t *testing.T) {
 	})
 }
 
-func TestDeliveryAfterCloseIsBounded(t *testing.T) {
-	inEachPathState(t, func(b *rig.Bubble, client, server net.Conn) {
+func TestDeliveryAfterCloseWithoutATailIsBounded(t *testing.T) {
+	inEachPathStateWithout(t, wire.TailAtClose, func(b *rig.Bubble, client, server net.Conn) {
 		b.Server.Pause(true)
 		require.NoError(b, testbed.Send(client, 1, 200*KiB, 100*KiB))
 		require.Error(b, client.Close())
@@ -168,8 +175,9 @@ func TestDeliveryAfterCloseIsBounded(t *testing.T) {
 	})
 }
 
-func TestCloseWaitsTenSecondsAtMostForASlowPath(t *testing.T) {
+func TestCloseWithoutATailWaitsTenSecondsAtMostForASlowPath(t *testing.T) {
 	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		b.Server.Lack(wire.TailAtClose)
 		client, server := b.Connect(b.Client)
 		b.Server.Sim.Fail("Register", nil, -1) // With no loans, a round trip carries 1.5 KiB.
 		b.Fabric.SetLink(simdev.Link{Latency: 100 * time.Millisecond})

@@ -24,7 +24,7 @@ const (
 	// Carrying sends and takes payload.
 	Carrying
 
-	// Paused takes payload and reports on it, but sends none.
+	// Paused takes payload and reports on it, but sends none except a tail.
 	Paused
 )
 
@@ -38,6 +38,7 @@ type Link struct {
 
 	control []control // These go before any payload, oldest first.
 	lines   int       // This many of them are lines of a handshake.
+	carried uint64    // Payload up to this offset has been put in records, or had arrived otherwise.
 	dead    bool      // A write has failed, or the socket is being closed.
 }
 
@@ -78,7 +79,7 @@ func (l *Link) queue(r wire.Record, body []byte) {
 
 // Transmit implements [link.Link]. The engine's writer does the sending.
 func (l *Link) Transmit() {
-	if l.payloadDue() || l.reportDue() {
+	if l.payloadDue() || l.reportDue() || l.tailDue() {
 		l.conn.Due.Mark(due.WriteSocket)
 	}
 }
@@ -93,7 +94,7 @@ func (l *Link) reportDue() bool {
 
 // HasRecords reports whether there is anything to write.
 func (l *Link) HasRecords() bool {
-	return !l.dead && (len(l.control) > 0 || l.conn.Stream.End.RecordDue() || l.payloadDue() || l.reportDue())
+	return !l.dead && (len(l.control) > 0 || l.conn.Stream.End.RecordDue() || l.payloadDue() || l.reportDue() || l.tailDue())
 }
 
 // NeedsTicks implements [link.Link]. Payload in flight silences the kernel's
@@ -108,21 +109,29 @@ func (l *Link) SlowTick() {
 }
 
 // Process takes in a record's report, and all of one that concerns the stream. The
-// others are the engine's to pass on. An error means that the peer broke the rules.
+// others are the engine's to pass on. A Tail must wait until no other link can deliver.
+// An error means that the peer broke the rules.
 func (l *Link) Process(r *wire.Record, body []byte) error {
 	s := l.conn.Stream
 	var payload []byte
-	if r.Type == wire.Data {
+	switch r.Type {
+	case wire.Data:
 		if l.Role == ControlOnly || r.Offset != s.Received() {
 			return fmt.Errorf("payload over TCP for offset %d when %d bytes had arrived", r.Offset, s.Received())
 		}
 		payload = body
+	case wire.Tail:
+		var err error
+		payload, err = s.Unseen(r.Offset, body)
+		if err != nil {
+			return err
+		}
 	}
 	if err := s.Arrived(len(payload), r.Flags, r.Ack, r.Limit); err != nil {
 		return err
 	}
 	switch r.Type {
-	case wire.Data:
+	case wire.Data, wire.Tail:
 		s.Deliver(payload, false)
 	case wire.Fin:
 		return s.FinArrived(r.Offset, r.Flags)

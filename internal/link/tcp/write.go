@@ -40,11 +40,15 @@ func (l *Link) Fill(b *Batch) bool {
 	}
 	l.control, l.lines = nil, 0
 	for i := 0; i < recordsPerWrite && l.payloadDue(); i++ {
-		l.appendPayload(b)
+		l.appendPayload(b, wire.Data, s.Out.Sent(), s.Out.Unsent())
 	}
 	if flags, ok := s.End.TakeFin(); ok {
 		b.closes = flags.Has(wire.Closed)
 		l.appendHeader(b, wire.Record{Type: wire.Fin, Flags: flags, Offset: s.Out.Written()})
+	}
+	for i := 0; i < recordsPerWrite && l.tailDue(); i++ {
+		from, n := s.Out.TailFrom(l.carried)
+		l.appendPayload(b, wire.Tail, from, n)
 	}
 	if s.End.TakeFinAck() {
 		l.appendHeader(b, wire.Record{Type: wire.FinAck})
@@ -63,13 +67,18 @@ func (l *Link) appendHeader(b *Batch, r wire.Record) {
 
 // appendPayload copies the payload before it writes the header, whose report must
 // count that payload as sent.
-func (l *Link) appendPayload(b *Batch) {
+func (l *Link) appendPayload(b *Batch, kind wire.Type, offset uint64, most int) {
 	out := &l.conn.Stream.Out
-	offset, n, at := out.Sent(), min(out.Unsent(), wire.MaxBody), len(b.records)
+	n, at := min(most, wire.MaxBody), len(b.records)
 	whole := slices.Grow(b.records, wire.RecordSize+n)[:at+wire.RecordSize+n]
-	out.Send(whole[at+wire.RecordSize:])
+	if payload := whole[at+wire.RecordSize:]; kind == wire.Tail {
+		out.SendTail(offset, payload)
+	} else {
+		out.Send(payload)
+	}
+	l.carried = offset + uint64(n)
 	b.records = whole[:at]
-	l.appendHeader(b, wire.Record{Type: wire.Data, Length: uint32(n), Offset: offset})
+	l.appendHeader(b, wire.Record{Type: kind, Length: uint32(n), Offset: offset})
 	b.records = whole
 
 	l.conn.Counters.TCP.Add(n)
