@@ -4,31 +4,24 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
-	"os"
+	"syscall"
 	"time"
 
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/wire"
 )
 
-const (
-	// answerWithin is how long a server may be silent after the hello. After that,
-	// the dialler assumes that it has no verbline.
-	answerWithin = time.Second
-
-	// handshakeWithin bounds a whole handshake, on either end.
-	handshakeWithin = 15 * time.Second
-)
-
-// errHurried means that a short deadline cut the wait for the server's answer. The
-// server is not remembered as a plain peer, since it may only have been slow.
-var errHurried = errors.New("it was silent for half the time that the dial had")
+// longestWait is how long a dial without a deadline waits for RDMA and the server's verdict.
+const longestWait = handshake.DialTimeout + 2*time.Second
 
 // DialContext connects to address on "tcp", "tcp4" or "tcp6", as [net.Dialer]
 // does, and then moves to RDMA if both ends can. ctx bounds all of that, and has
 // no effect afterwards.
+//
+// Once TCP has connected, the dial does not fail for lack of time, unless either end
+// has [RequireRDMA]. It returns after 7 s or three quarters of the time that it had,
+// and the connection moves to RDMA when it can.
 //
 // Errors are of type [*net.OpError]. Where either end has [RequireRDMA], the
 // error wraps a [*FallbackError] that says why RDMA could not be used.
@@ -42,7 +35,7 @@ func (t *Transport) dial(ctx context.Context, network, address string, messages 
 	}
 	defer t.busy.Done()
 
-	d := dial{t: t, dialer: *cmp.Or(t.cfg.Dialer, new(net.Dialer)), network: network, address: address, messages: messages}
+	d := &dial{t: t, dialer: *cmp.Or(t.cfg.Dialer, new(net.Dialer)), network: network, address: address, messages: messages}
 	ctx, cancel := d.withLimits(ctx)
 	defer cancel()
 	defer context.AfterFunc(t.ctx, cancel)()
@@ -76,170 +69,99 @@ func (d *dial) withLimits(ctx context.Context) (context.Context, context.CancelF
 	if d.dialer.Timeout != 0 && (deadline.IsZero() || timeout.Before(deadline)) {
 		deadline = timeout
 	}
+	d.dialer.Deadline = time.Time{} // A pending connection may dial again after it.
 	if deadline.IsZero() {
 		return context.WithCancel(ctx)
 	}
 	return context.WithDeadline(ctx, deadline)
 }
 
-// run tries the handshake, unless it is known to be of no use. If the server does
-// not complete it, run dials again for a plain TCP connection.
+// run tries the handshake, unless it is known to be of no use.
 func (d *dial) run(ctx context.Context) (net.Conn, error) {
 	t := d.t
-	refusal := t.side.Unable()
+	unable := t.side.Unable()
+	var why *handshake.Refusal
 	switch {
-	case refusal != nil && t.side.Strict:
-		return nil, t.refuse(refusal, nil)
-	case d.messages:
-		refusal = nil // Messages need a handshake even over TCP.
-	case refusal == nil:
-		refusal = t.plainPeers.Get(d.address)
+	case unable != nil && t.side.Strict:
+		return nil, t.refuse(unable, nil)
+	case d.messages: // Messages need a handshake even over TCP.
+	case unable != nil && unable.Lasting():
+		why = unable
+	default:
+		why = t.servers.whyPlain(d.address)
 	}
-
-	if refusal == nil {
+	if why != nil {
 		socket, err := d.connect(ctx)
-		if err != nil {
-			return nil, err
-		}
-		var c net.Conn
-		c, refusal, err = t.handshakeAsDialler(ctx, socket, d.messages)
-		if refusal == nil {
-			return c, err
-		}
-		if refusal.Code == handshake.PlainPeer && !errors.Is(refusal, errHurried) {
-			t.plainPeers.Put(d.address, refusal)
-		}
+		return d.establish(agreement{socket: socket, plain: why, err: err})
 	}
 
-	socket, err := d.connect(ctx)
-	if err != nil {
+	n := d.newNegotiation(ctx, unable)
+	if err := n.open(ctx); err != nil {
 		return nil, err
 	}
-	return t.newPlainConn(socket, refusal, nil, wire.NotAStream)
-}
-
-// handshakeAsDialler conducts the dialler's handshake, and takes over socket. It
-// returns a refusal if the caller should dial again for plain TCP.
-func (t *Transport) handshakeAsDialler(ctx context.Context, socket net.Conn, messages bool) (net.Conn, *handshake.Refusal, error) {
-	outcome, err := t.shake(ctx, socket, messages)
-	if err == nil {
-		c, err := t.establish(socket, outcome, role{dialler: true, messages: messages})
-		return c, nil, err
-	}
-	_ = socket.Close() // The handshake's error says more.
-	refusal := brokenOff(err)
-	switch {
-	case ctx.Err() != nil:
-		return nil, nil, ctx.Err()
-	case t.side.Strict:
-		return nil, nil, t.refuse(refusal, socket.RemoteAddr())
-	case messages:
-		return nil, nil, refusal.Err
-	default:
-		return nil, refusal, nil
-	}
+	return d.await(ctx, n)
 }
 
 func (d *dial) connect(ctx context.Context) (net.Conn, error) {
-	socket, err := d.dialer.DialContext(ctx, d.network, d.address)
+	socket, err := d.t.dialSocket(&d.dialer, ctx, d.network, d.address)
+	if errors.Is(err, syscall.EMFILE) {
+		// The descriptor that TCP needs may be held by a device that nothing is using.
+		d.t.side.Host.Trim()
+		socket, err = d.t.dialSocket(&d.dialer, ctx, d.network, d.address)
+	}
 	if err == nil {
-		d.remote = socket.RemoteAddr()
 		d.t.keepAlive(socket)
 	}
 	return socket, err
 }
 
-// shake exchanges the dialler's handshake lines on socket, up to the verdicts.
-func (t *Transport) shake(ctx context.Context, socket net.Conn, messages bool) (outcome handshake.Outcome, err error) {
-	call, greetingTimeout := handshake.CallOn(socket, messages), handshakeWithin
-	call.Insist = t.side.Strict
-	if !t.side.Strict {
-		// Leave time to carry on over TCP.
-		if deadline, ok := ctx.Deadline(); ok {
-			call.Timeout = min(call.Timeout, time.Until(deadline)/2)
+// await returns the connection when the negotiation has ended, or a pending one when
+// the dial has waited long enough. TCP would not have failed because a server is slow.
+func (d *dial) await(ctx context.Context, n *negotiation) (net.Conn, error) {
+	patience := longestWait
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/4*3)
+	}
+	timer := time.NewTimer(patience)
+	defer timer.Stop()
+	d.remote = n.lines.Conn.RemoteAddr()
+	n.start(ctx)
+	for {
+		select {
+		case agreed := <-n.done:
+			return d.establish(agreed)
+		case <-timer.C:
+		case <-ctx.Done():
 		}
-		if !messages {
-			greetingTimeout = min(answerWithin, call.Timeout)
+		if !errors.Is(ctx.Err(), context.Canceled) {
+			if h, ok := n.handOver(); ok && !d.messages {
+				return newPendingStream(n, h.local)
+			}
+		}
+		if ctx.Err() != nil {
+			n.abandon()
+			return nil, ctx.Err()
 		}
 	}
-
-	return closeOnCancel(ctx, socket, func() (handshake.Outcome, error) {
-		lines := &handshake.Socket{Conn: socket, Dialler: true}
-		began := time.Now()
-		_ = socket.SetDeadline(began.Add(handshakeWithin)) // On a closed socket the next call fails too.
-		err := t.side.Hello(lines, call)
-		if err == nil {
-			_, err = lines.GreetingWithin(greetingTimeout)
-		}
-		if greetingTimeout < answerWithin && errors.Is(err, os.ErrDeadlineExceeded) {
-			err = errHurried
-		}
-		if err != nil {
-			return outcome, &handshake.Refusal{Code: handshake.PlainPeer,
-				Err: fmt.Errorf("the server did not answer as verbline does: %w", withoutAddresses(err))}
-		}
-		_ = socket.SetDeadline(began.Add(handshakeWithin))
-		return t.side.Dial(ctx, lines, call)
-	})
 }
 
-// closeOnCancel runs a handshake, and closes the socket if ctx ends first.
-func closeOnCancel(ctx context.Context, socket net.Conn, shake func() (handshake.Outcome, error)) (handshake.Outcome, error) {
-	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
-	outcome, err := shake()
-	if !stop() {
-		if outcome.Link != nil {
-			outcome.Link.Discard()
-		}
-		return handshake.Outcome{}, context.Cause(ctx)
-	}
-	_ = socket.SetDeadline(time.Time{})
-	return outcome, err
-}
-
-// brokenOff returns the reason for a handshake that did not reach its verdicts.
-func brokenOff(err error) *handshake.Refusal {
-	var refusal *handshake.Refusal
-	if errors.As(err, &refusal) {
-		return refusal
-	}
-	return &handshake.Refusal{Code: handshake.Incompatible, Err: fmt.Errorf("the handshake broke off: %w", withoutAddresses(err))}
-}
-
-// withoutAddresses strips the addresses from a socket's error.
-func withoutAddresses(err error) error {
-	if op := new(net.OpError); errors.As(err, &op) {
-		return op.Err
-	}
-	return err
-}
-
-// establish turns a finished handshake into a connection, and takes over socket.
-func (t *Transport) establish(socket net.Conn, outcome handshake.Outcome, r role) (net.Conn, error) {
-	strict := t.side.Strict || outcome.Peer.Strict
+// establish turns an agreement into a connection.
+func (d *dial) establish(a agreement) (net.Conn, error) {
 	switch {
-	case outcome.Mismatch:
-		_ = socket.Close()
-		return nil, outcome.Refusal.Err
-	case outcome.Link != nil || r.messages && !strict && !outcome.BadTerms:
-		return t.admit(newEngineConn(t, socket, outcome, r))
-	case strict:
-		err := t.refuse(outcome.Refusal, socket.RemoteAddr())
-		_ = socket.Close()
-		if !t.side.Strict {
-			err = fmt.Errorf("the peer requires RDMA: %w", err)
-		}
-		return nil, err
-	case r.messages:
-		_ = socket.Close()
-		return nil, outcome.Refusal.Err
+	case a.err != nil:
+		return nil, a.err
+	case a.plain != nil:
+		return d.t.newPlainConn(a.socket, a.plain, nil, wire.NotAStream)
 	}
-	return t.newPlainConn(socket, outcome.Refusal, nil, "")
+	return d.t.establish(a.socket, a.outcome, role{dialler: true, messages: d.messages})
 }
 
-// refuse records that RequireRDMA has ruled out a connection, and returns the error.
-func (t *Transport) refuse(refusal *handshake.Refusal, peer net.Addr) error {
-	why := fallback(refusal)
-	t.record(refused, why, peer)
-	return why
+// dialOver is a dial on a socket that exists already, which it takes over. It cannot
+// dial again, and so waits for the handshake to end.
+func (t *Transport) dialOver(ctx context.Context, socket net.Conn, messages bool) (net.Conn, error) {
+	d := &dial{t: t, messages: messages}
+	n := d.newNegotiation(ctx, t.side.Unable())
+	n.final = true
+	n.greet(socket)
+	return d.establish(n.run(ctx))
 }

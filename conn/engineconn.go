@@ -15,29 +15,27 @@ import (
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/message"
-	"github.com/verbline/verbline/internal/path"
 )
 
 // An engineConn is a net.Conn on an engine. A [MessageConn] uses one for all but moving
-// data. A stream of bytes that falls back is a plainConn instead.
+// data. A stream of bytes that falls back for good is a plainConn instead.
 type engineConn struct {
 	engine *engine.Engine
 	t      *Transport
 	socket net.Conn
 	role
 	strict     bool           // One end or the other has RequireRDMA.
-	fellBack   *FallbackError // It is set for a message connection that never had RDMA.
+	fellBack   *FallbackError // It is set for a connection that began on TCP.
 	maxMessage int            // Both ends take a body of this size.
 
 	closing sync.Once
 	closed  atomic.Bool
 	holders atomic.Int32 // The Transport forgets it when the application and the engine are both done.
 
-	started chan struct{}   // It is closed once engine is set.
-	ctx     context.Context // It ends when the engine has let go of its links.
-	ended   context.CancelFunc
-	inbox   handshake.Inbox
-	backOff path.BackOff
+	started  chan struct{}   // It is closed once engine is set.
+	ctx      context.Context // It ends when the engine has let go of its links.
+	ended    context.CancelFunc
+	rejoiner rejoiner
 }
 
 // A role is which end of which kind of connection this is.
@@ -46,8 +44,9 @@ type role struct{ dialler, messages bool }
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
 	s := &engineConn{
 		t: t, socket: socket, role: r, strict: t.side.Strict || outcome.Peer.Strict,
-		inbox: handshake.NewInbox(r.dialler), started: make(chan struct{}),
+		started: make(chan struct{}),
 	}
+	s.rejoiner.init(s, outcome)
 	s.ctx, s.ended = context.WithCancel(context.Background())
 	s.holders.Store(2)
 	t.busy.Add(1)
@@ -69,6 +68,7 @@ func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r r
 	}
 	s.engine = engine.New(cfg)
 	close(s.started)
+	s.rejoiner.begin(outcome)
 	return s
 }
 
@@ -157,15 +157,23 @@ func (s *engineConn) SetWriteDeadline(t time.Time) error {
 }
 
 func (s *engineConn) info() Info {
-	if s.fellBack != nil {
-		return Info{Fallback: s.fellBack}
-	}
 	port, onLink, cause := s.engine.Path()
-	if !onLink {
+	if onLink {
+		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
+	}
+	if cause != nil {
 		return Info{Fallback: fallback(cause)}
 	}
-	return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
+	if latest := s.rejoiner.lastFailure(); latest != nil {
+		return Info{Fallback: fallback(latest)}
+	}
+	return Info{Fallback: s.fellBack}
 }
+
+func (s *engineConn) awaitsRDMA() bool { return s.rejoiner.wanted.Load() && s.isLive() }
+
+// isLive reports whether the engine still has its socket.
+func (s *engineConn) isLive() bool { return s.ctx.Err() == nil }
 
 func (s *engineConn) stats() ConnStats {
 	stats := s.engine.Stats()
@@ -173,6 +181,7 @@ func (s *engineConn) stats() ConnStats {
 		Eager: Traffic(stats.Eager), Rendezvous: Traffic(stats.Rendezvous), TCP: Traffic(stats.TCP),
 		Direct: Traffic(stats.Direct), OneSided: Traffic(stats.OneSided), BytesCopied: stats.Copied,
 		BytesReceived: stats.Received, CreditStalls: stats.CreditStalls, Failovers: stats.Failovers,
+		MovesToRDMA: s.rejoiner.moves.Load(),
 	}
 }
 
@@ -201,4 +210,25 @@ func opError(c net.Conn, op string, err error) error {
 		err = fallback(err)
 	}
 	return &net.OpError{Op: op, Net: c.LocalAddr().Network(), Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}
+
+// An engineOwner is an engineConn as its engine sees it.
+type engineOwner engineConn
+
+func (o *engineOwner) Line(line []byte) error { return o.rejoiner.lineArrived(line) }
+
+func (o *engineOwner) FailedOver(cause error) {
+	s := (*engineConn)(o)
+	<-s.started
+	s.t.limitSilence(s.socket, false)
+	s.t.record(failedOver, fallback(cause), s.RemoteAddr())
+	s.rejoiner.start(afterBackOff)
+}
+
+func (o *engineOwner) Ended() {
+	s := (*engineConn)(o)
+	<-s.started
+	s.ended()
+	s.release()
+	s.t.busy.Done()
 }

@@ -46,7 +46,7 @@ func (t *Transport) record(what event, why *FallbackError, peer net.Addr) {
 	}
 
 	level := slog.LevelWarn
-	if what == fellBack && (why.Reason == ReasonDisabled || why.Reason == ReasonPlainPeer) {
+	if what == fellBack && (why.Reason == ReasonDisabled || why.Reason == ReasonPlainPeer || why.Reason == ReasonLazy) {
 		level = slog.LevelInfo // One of the two ends chose TCP, so nothing is wrong.
 	}
 	attrs := []slog.Attr{slog.String("reason", string(why.Reason)), slog.String("error", why.Error())}

@@ -20,12 +20,10 @@ func init() {
 		},
 		ConnectByHand: func(t *Transport) { t.side.ByHand = true },
 		DialOver: func(ctx context.Context, t *Transport, socket net.Conn) (net.Conn, error) {
-			outcome, err := t.shake(ctx, socket, false)
-			if err != nil {
-				_ = socket.Close() // The handshake's error says more.
-				return nil, err
-			}
-			return t.establish(socket, outcome, role{dialler: true})
+			return t.dialOver(ctx, socket, false)
+		},
+		SetSockets: func(t *Transport, connect func(context.Context) (net.Conn, error)) {
+			t.dialSocket = func(_ *net.Dialer, ctx context.Context, _, _ string) (net.Conn, error) { return connect(ctx) }
 		},
 		EstablishStream: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (net.Conn, error) {
 			return t.establish(socket, outcome, role{dialler: dialler})

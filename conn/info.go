@@ -37,6 +37,7 @@ func InfoOf(c net.Conn) (Info, bool) {
 // A connection is either kind of net.Conn that this package returns.
 type connection interface {
 	net.Conn
+	CloseWrite() error
 	info() Info
 	stats() ConnStats
 	isClosed() bool
@@ -89,6 +90,8 @@ const (
 	ReasonProxy        Reason = "proxy"        // A proxy or NAT lies between the two ends.
 	ReasonPlainPeer    Reason = "plain_peer"   // The peer does not speak verbline, or chose not to.
 	ReasonIncompatible Reason = "incompatible" // The peer asked for something that this end cannot do.
+	ReasonOverload     Reason = "overload"     // There was no time to set RDMA up: an end was busy or paused, or the deadline was near.
+	ReasonLazy         Reason = "lazy"         // An end has LazyRDMA, and the connection is not busy yet.
 )
 
 // A FallbackError says why a connection is not on RDMA. It is in [Info] for one

@@ -41,8 +41,7 @@ func (l *MessageListener) Close() error { return l.inner.Close() }
 func (t *Transport) MessageClient(ctx context.Context, c net.Conn) (*MessageConn, error) {
 	return t.messagesOver(ctx, c, "dial", func(ctx context.Context) (net.Conn, error) {
 		t.keepAlive(c)
-		own, _, err := t.handshakeAsDialler(ctx, c, true)
-		return own, err
+		return t.dialOver(ctx, c, true)
 	})
 }
 

@@ -3,85 +3,152 @@ package conn
 import (
 	"context"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/path"
 )
 
-// An engineOwner is an engineConn as its engine sees it.
-type engineOwner engineConn
+// A rejoiner leads a connection from the TCP link to RDMA, by repeating the handshake
+// inside it. The dialler sets the pace.
+type rejoiner struct {
+	s     *engineConn
+	inbox handshake.Inbox
 
-func (o *engineOwner) Line(line []byte) error { return o.inbox.Line(line) }
+	lazy   atomic.Bool // Nothing is tried until the connection is busy.
+	wanted atomic.Bool // It is set from the first attempt's being due.
+	moves  atomic.Int64
 
-func (o *engineOwner) FailedOver(cause error) {
-	s := (*engineConn)(o)
-	<-s.started
-	s.t.limitSilence(s.socket, false)
-	s.t.record(failedOver, fallback(cause), s.RemoteAddr())
-	s.t.busy.Go(s.rejoin)
+	retry   atomic.Pointer[handshake.Retry]   // The dialler holds it while it waits.
+	refusal atomic.Pointer[handshake.Refusal] // This connection's last attempt ended so.
+
+	// backOff slows down a connection whose path keeps breaking soon after it is proven.
+	backOff path.BackOff
 }
 
-func (o *engineOwner) Ended() {
-	s := (*engineConn)(o)
-	<-s.started
-	s.ended()
-	s.release()
-	s.t.busy.Done()
+// A delay says when the first attempt is due.
+type delay bool
+
+const (
+	atOnce       delay = false
+	afterBackOff delay = true
+)
+
+// init comes before the engine starts, which may pass on a line at once.
+func (r *rejoiner) init(s *engineConn, first handshake.Outcome) {
+	r.s, r.inbox = s, handshake.NewInbox(s.dialler)
+	r.lazy.Store(first.Late && first.Refusal.Code == handshake.Lazy)
 }
 
-// rejoin repeats the handshake inside the connection until it is back on RDMA or
-// has ended. The dialler sets the pace.
-func (s *engineConn) rejoin() {
-	lines := s.inbox.Tunnel(s.ctx, s.engine.SendLine)
-	attempt := s.answerAgain
-	if s.dialler {
-		attempt = s.dialAgain
+// begin follows up the connection's first handshake.
+func (r *rejoiner) begin(first handshake.Outcome) {
+	switch {
+	case !first.Late || first.Refusal.Code == handshake.Lazy:
+	case first.Refusal.Code == handshake.Overload || !r.s.dialler:
+		r.start(atOnce)
+	default:
+		r.start(afterBackOff)
+	}
+}
+
+// provedBusy ends a lazy connection's wait.
+func (r *rejoiner) provedBusy() {
+	wasLazy := r.lazy.Swap(false)
+	if wasLazy {
+		r.start(atOnce)
+	}
+}
+
+func (r *rejoiner) lineArrived(line []byte) error {
+	r.provedBusy() // The dialler has judged so.
+	return r.inbox.Line(line)
+}
+
+// lastFailure returns why the latest attempt that stands for this connection failed, or nil.
+func (r *rejoiner) lastFailure() *handshake.Refusal {
+	if retry := r.retry.Load(); retry != nil {
+		if shared := retry.LastFailure(); shared != nil {
+			return shared
+		}
+	}
+	return r.refusal.Load()
+}
+
+// start begins a goroutine, which lasts until the connection is on RDMA or has ended.
+func (r *rejoiner) start(first delay) {
+	s := r.s
+	r.wanted.Store(true)
+	s.t.busy.Go(func() {
+		<-s.started
+		lines, call := r.inbox.Tunnel(s.ctx, s.engine.SendLine), handshake.CallOn(s.socket, s.messages)
+		attempts := r.answer
+		if s.dialler {
+			attempts = r.dial
+		}
+		if err := attempts(lines, call, first); err != nil {
+			s.engine.Abort() // The two ends may disagree on where payload goes.
+		}
+	})
+}
+
+func (r *rejoiner) dial(lines handshake.Lines, call handshake.Call, first delay) error {
+	retry := r.s.t.side.NewRetry(lines, call)
+	defer retry.Close()
+	r.retry.Store(retry)
+	defer r.retry.CompareAndSwap(retry, nil)
+	if first == afterBackOff {
+		if err := sleep(r.s.ctx, r.backOff.Next(time.Now(), rand.Float64())); err != nil {
+			return err
+		}
 	}
 	for {
-		outcome, err := attempt(lines)
+		outcome, err := retry.Next(r.s.ctx)
 		if err != nil {
-			s.engine.Abort() // The two ends may disagree on where payload goes.
-			return
+			return err
 		}
+		r.follow(outcome)
 		if outcome.Link != nil {
-			s.t.limitSilence(s.socket, true)
-		}
-		s.engine.Rejoin(outcome.Link)
-		if outcome.Link != nil {
-			return
+			return nil
 		}
 	}
 }
 
-func (s *engineConn) dialAgain(lines handshake.Lines) (handshake.Outcome, error) {
-	if err := sleep(s.ctx, s.backOff.Next(time.Now(), rand.Float64())); err != nil {
-		return handshake.Outcome{}, err
-	}
-	if refusal := s.t.side.Unable(); refusal != nil {
-		return handshake.Outcome{Refusal: refusal}, nil
-	}
-	call := handshake.CallOn(s.socket, s.messages)
-	call.Again, call.Insist = true, true
-	if err := s.t.side.Hello(lines, call); err != nil {
-		return handshake.Outcome{}, err
-	}
-	return s.t.side.Dial(s.ctx, lines, call)
-}
-
-func (s *engineConn) answerAgain(lines handshake.Lines) (handshake.Outcome, error) {
-	// No dialler is due sooner, and none may keep the device busy.
-	if err := sleep(s.ctx, path.FirstRetry/2); err != nil {
-		return handshake.Outcome{}, err
-	}
-	line, err := lines.Receive()
-	if err != nil {
-		return handshake.Outcome{}, err
-	}
-	defer s.t.side.Listen()() // The connection may have outlived its listener.
-	call := handshake.CallOn(s.socket, s.messages)
+func (r *rejoiner) answer(lines handshake.Lines, call handshake.Call, first delay) error {
 	call.Again = true
-	return s.t.side.Answer(s.ctx, lines, line.Hello, call)
+	for next := first; ; next = afterBackOff {
+		if next == afterBackOff {
+			// No dialler is due sooner, and none may keep the device busy.
+			if err := sleep(r.s.ctx, path.FirstRetry/2); err != nil {
+				return err
+			}
+		}
+		line, err := lines.Receive()
+		if err != nil {
+			return err
+		}
+		stopRDMA := r.s.t.side.Listen() // The connection may have outlived its listener.
+		outcome, err := r.s.t.side.Answer(r.s.ctx, lines, line.Hello, call)
+		stopRDMA()
+		if err != nil {
+			return err
+		}
+		r.follow(outcome)
+		if outcome.Link != nil {
+			return nil
+		}
+	}
+}
+
+// follow gives the engine the result of an attempt.
+func (r *rejoiner) follow(outcome handshake.Outcome) {
+	if outcome.Link != nil {
+		r.s.t.limitSilence(r.s.socket, true)
+		r.moves.Add(1)
+	} else {
+		r.refusal.Store(outcome.Refusal)
+	}
+	r.s.engine.Rejoin(outcome.Link)
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

@@ -30,6 +30,7 @@ type ConnStats struct {
 	BytesCopied   int64 // BytesCopied counts the bytes of message bodies, sent or received, that this end copied.
 	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive.
 	Failovers     int64 // Failovers counts the moves from RDMA to TCP.
+	MovesToRDMA   int64 // MovesToRDMA counts the moves from TCP to RDMA: after a late start, or a failover.
 }
 
 func (s *ConnStats) add(other ConnStats) {
@@ -42,6 +43,7 @@ func (s *ConnStats) add(other ConnStats) {
 	s.BytesReceived += other.BytesReceived
 	s.CreditStalls += other.CreditStalls
 	s.Failovers += other.Failovers
+	s.MovesToRDMA += other.MovesToRDMA
 }
 
 // StatsOf returns c's counters, or reports false if c is not from this package.
@@ -60,6 +62,10 @@ type Stats struct {
 	RDMAConns int
 
 	TCPConns int // TCPConns counts the open connections that are on TCP now.
+
+	// WaitingConns counts those of TCPConns that will move to RDMA when they can. A lazy
+	// connection is among them only once it has proved busy.
+	WaitingConns int
 
 	// RDMAOpened counts the connections whose handshake ended on RDMA.
 	RDMAOpened int64
@@ -107,6 +113,9 @@ func (t *Transport) Stats() Stats {
 			stats.RDMAConns++
 		case c.mayUseTCP():
 			stats.TCPConns++
+			if w, ok := c.(interface{ awaitsRDMA() bool }); ok && w.awaitsRDMA() {
+				stats.WaitingConns++
+			}
 		}
 	}
 	if t.cfg.Mode != TCPOnly {

@@ -13,6 +13,7 @@ import (
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/link/rc"
+	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
@@ -30,8 +31,9 @@ type Transport struct {
 	pool    *buffer.Pool
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
-	// plainPeers remembers the addresses of servers that did not answer a hello.
-	plainPeers handshake.Recent[string]
+	dialSocket func(*net.Dialer, context.Context, string, string) (net.Conn, error)
+	greeting   pace.Queue
+	servers    knownServers
 
 	ctx    context.Context // Close cancels it.
 	cancel context.CancelFunc
@@ -68,9 +70,10 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 		side: &handshake.Side{Settings: handshake.Settings{
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
 			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: wire.Supported,
-			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy,
+			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy, Lazy: cfg.LazyRDMA,
 		}},
-		conns: map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},
+		dialSocket: (*net.Dialer).DialContext,
+		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},
 	}
 	for i := range t.events {
 		t.events[i] = map[Reason]int64{}
@@ -130,20 +133,25 @@ func (t *Transport) beginCall(network string) error {
 
 // admit adds a new connection to the Transport, or discards it if that has closed.
 func (t *Transport) admit(c connection) (net.Conn, error) {
-	t.mu.Lock()
-	closed := t.ctx.Err() != nil
-	if !closed {
-		t.conns[c] = struct{}{}
-		if s, framed := c.(*engineConn); framed && s.fellBack == nil {
-			t.rdmaOpened++
-		}
-	}
-	t.mu.Unlock()
-	if closed {
+	if !t.track(c) {
 		discard(c)
 		return nil, net.ErrClosed
 	}
 	return c, nil
+}
+
+// track adds a new connection to the Transport, or reports false if that has closed.
+func (t *Transport) track(c connection) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.ctx.Err() != nil {
+		return false
+	}
+	t.conns[c] = struct{}{}
+	if s, framed := c.(*engineConn); framed && s.fellBack == nil {
+		t.rdmaOpened++
+	}
+	return true
 }
 
 // discard resets a connection that the application has never had. A clean end

@@ -57,6 +57,8 @@ var all = []metric{
 			put(int64(s.RDMAConns), "rdma")
 			put(int64(s.TCPConns), "tcp")
 		}},
+	{describe("verbline_connections_waiting", "Connections on TCP that will move to RDMA when they can."),
+		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(int64(s.WaitingConns)) }},
 	{describe("verbline_connections_opened_total", "Connections that were opened, by what carried them at first.", "transport"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) {
 			var onTCP int64
@@ -70,6 +72,8 @@ var all = []metric{
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Fallbacks, put) }},
 	{describe("verbline_failovers_total", "Moves from RDMA to TCP in mid-stream.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Failovers, put) }},
+	{describe("verbline_moves_to_rdma_total", "Moves from TCP to RDMA, after a late start or a failover."),
+		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.Total.MovesToRDMA) }},
 	{describe("verbline_refusals_total", "Dials and clients that were turned away because one end requires RDMA.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Refusals, put) }},
 	{describe("verbline_sent_bytes_total", "Payload that was sent.", "protocol"),
@@ -110,7 +114,8 @@ func byProtocol(s *conn.Stats) map[string]conn.Traffic {
 var noEvents = map[conn.Reason]int64{
 	conn.ReasonDisabled: 0, conn.ReasonNoLibrary: 0, conn.ReasonNoDevice: 0, conn.ReasonPortDown: 0,
 	conn.ReasonNoRoute: 0, conn.ReasonMemory: 0, conn.ReasonDevice: 0, conn.ReasonPath: 0,
-	conn.ReasonProxy: 0, conn.ReasonPlainPeer: 0, conn.ReasonIncompatible: 0,
+	conn.ReasonProxy: 0, conn.ReasonPlainPeer: 0, conn.ReasonIncompatible: 0, conn.ReasonOverload: 0,
+	conn.ReasonLazy: 0,
 }
 
 func byReason(events map[conn.Reason]int64, put sample) {

@@ -66,20 +66,22 @@ func TestNamesAndLabels(t *testing.T) {
 		"counter verbline_sent_bytes_total protocol=one_sided":      23,
 		"counter verbline_message_copied_bytes_total":               24,
 		"gauge verbline_held_buffers":                               25,
+		"gauge verbline_connections_waiting":                        26,
+		"counter verbline_moves_to_rdma_total":                      27,
 	}
-	for reason := range strings.FieldsSeq("disabled no_library no_device port_down no_route memory device path proxy plain_peer incompatible") {
+	for reason := range strings.FieldsSeq("disabled no_library no_device port_down no_route memory device path proxy plain_peer incompatible overload lazy") {
 		for _, events := range []string{"fallbacks", "failovers", "refusals"} {
 			want["counter verbline_"+events+"_total reason="+reason] += 0
 		}
 	}
 	assert.Equal(t, want, scrape(t, registryOf(t, conn.Stats{
-		RDMAConns: 1, TCPConns: 2, RDMAOpened: 3,
+		RDMAConns: 1, TCPConns: 2, RDMAOpened: 3, WaitingConns: 26,
 		Fallbacks: map[conn.Reason]int64{conn.ReasonProxy: 4, "not_yet_invented": 5},
 		Failovers: map[conn.Reason]int64{conn.ReasonPath: 6},
 		Refusals:  map[conn.Reason]int64{conn.ReasonPlainPeer: 7},
 		Total: conn.ConnStats{
 			Eager: conn.Traffic{Transfers: 10, Bytes: 11}, Rendezvous: conn.Traffic{Transfers: 12, Bytes: 13},
-			TCP: conn.Traffic{Transfers: 14, Bytes: 15}, BytesReceived: 16, CreditStalls: 17,
+			TCP: conn.Traffic{Transfers: 14, Bytes: 15}, BytesReceived: 16, CreditStalls: 17, MovesToRDMA: 27,
 			Direct: conn.Traffic{Transfers: 20, Bytes: 21}, OneSided: conn.Traffic{Transfers: 22, Bytes: 23}, BytesCopied: 24,
 		},
 		Pinned: 18, Budget: 19, Buffers: 25,

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
@@ -17,6 +18,12 @@ const (
 	maxEndpoints = 32
 	maxSites     = 16
 )
+
+// answerQueueTimeout is how long a request waits for its turn. It leaves the dialler
+// time to finish; any later, the work would be done for one that is about to give up.
+const answerQueueTimeout = 2 * time.Second
+
+var errAnswerQueue = Overloaded("the listener was setting up many other connections")
 
 // Listen keeps the RDMA port open until stop is called. It binds now what it
 // can, so that the first dialler does not wait for that.
@@ -30,6 +37,7 @@ func (s *Side) Listen() (stop func()) {
 	s.mu.Unlock()
 	if !s.Disabled {
 		_, _ = listener.Endpoints() // Each handshake asks again, and tells its dialler.
+		s.localSites()
 	}
 	return func() {
 		s.mu.Lock()
@@ -104,12 +112,15 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if hello.Kind != kind(call.Messages) {
 		refused = mismatch(hello.Kind, kind(call.Messages))
 	}
+	if refused.Refusal == nil && !call.Again && s.mayBeLate(hello.Terms) {
+		refused.Refusal = s.postponement(hello)
+	}
 	var sites []rdma.LocalSite
 	if refused.Refusal == nil {
 		sites, refused.Refusal = s.fillOffer(offer, call.Local.Addr())
 	}
 	if refused.Refusal != nil {
-		offer.Refusal = Explain(refused.Refusal)
+		offer.Refusal, refused.Late = Explain(refused.Refusal), passing(refused.Refusal)
 		return refused, lines.Send(&wire.Line{Offer: offer})
 	}
 
@@ -119,18 +130,21 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if err := lines.Send(&wire.Line{Offer: offer}); err != nil {
 		return Outcome{}, err
 	}
-	a := beginAttempt(ctx, lines, answerTimeout)
+	a := beginAttempt(ctx, lines)
+	timeout := answerTimeout
+	if s.mustQueue(hello.Terms) {
+		timeout += QueueTimeout
+	}
+	defer a.limit(timeout)()
+
 	var err error
 	select {
 	case r := <-requests:
-		err = accept(a, r)
+		err = s.inTurn(a, r.Reject, func() error { return accept(a, r) })
 	case line := <-a.step:
-		err = s.join(a, line.Pair, token[:], sites)
+		err = s.inTurn(a, func() {}, func() error { return s.join(a, line.Pair, token[:], sites) })
 	case <-a.ctx.Done():
 		err = a.waitError("the peer to connect")
-	}
-	if err == nil {
-		err = a.link.Prove(a.ctx, false)
 	}
 	if err == nil && call.Again {
 		// Our yes pauses the payload on TCP until the peer answers, and on iWARP our
@@ -138,6 +152,29 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 		a.awaitPeer()
 	}
 	return a.conclude(err, hello.Terms)
+}
+
+// inTurn connects and proves a queue pair when its turn has come. If that takes too long
+// it calls turnDown instead.
+func (s *Side) inTurn(a *attempt, turnDown func(), connect func() error) error {
+	lift := a.limit(answerQueueTimeout)
+	turn, ok := s.answering.Wait(a.ctx, devicePace)
+	lift()
+	if !ok {
+		turnDown()
+		return errAnswerQueue
+	}
+	defer turn.End()
+
+	defer a.limit(answerTimeout)()
+	err := connect()
+	if err == nil {
+		err = a.link.Prove(a.ctx, false)
+	}
+	if err != nil && turn.Queued && Classify(err).Code == Path {
+		return errAnswerQueue // The dialler's time ran on while its request waited.
+	}
+	return err
 }
 
 func (s *Side) checkHello(hello *wire.Hello, call Call) *Refusal {
@@ -152,6 +189,21 @@ func (s *Side) checkHello(hello *wire.Hello, call Call) *Refusal {
 			hello.From, call.Remote)}
 	}
 	return nil
+}
+
+// postponement returns why to make no attempt yet, or nil if neither side wants to wait.
+func (s *Side) postponement(hello *wire.Hello) *Refusal {
+	if hello.Later == nil && !s.Lazy {
+		return nil
+	}
+	switch unable, asked := s.Unable(), peerRefusal(hello.Later); {
+	case !passing(unable):
+		return unable
+	case s.Lazy && passing(asked):
+		return errLazy
+	default:
+		return asked
+	}
 }
 
 // fillOffer lists in offer the ways to reach this side, with the address that was
@@ -182,6 +234,7 @@ func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSit
 		return sites, nil
 	case err == nil:
 		err = &rdma.OpError{Op: "listen", Err: rdma.ErrNoAddress, Hint: fmt.Sprintf("Config.Networks allows only %v", s.Networks)}
+		return nil, &Refusal{Code: NoRoute, Err: err, byChoice: true}
 	}
 	return nil, Classify(err)
 }

@@ -19,7 +19,7 @@ type attempt struct {
 	lines  Lines
 	step   chan *wire.Line // It carries the one line that may come before the verdict.
 	link   *rc.Link
-	cancel func()
+	cancel context.CancelCauseFunc
 
 	// heard is closed once verdict and err are set.
 	heard   chan struct{}
@@ -27,10 +27,9 @@ type attempt struct {
 	err     error
 }
 
-func beginAttempt(ctx context.Context, lines Lines, timeout time.Duration) *attempt {
-	ctx, stop := context.WithTimeout(ctx, timeout)
+func beginAttempt(ctx context.Context, lines Lines) *attempt {
 	ctx, cancel := context.WithCancelCause(ctx)
-	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, 1), cancel: stop, heard: make(chan struct{})}
+	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, 1), cancel: cancel, heard: make(chan struct{})}
 	go func() {
 		defer close(a.heard)
 		a.verdict, a.err = a.awaitVerdict()
@@ -41,6 +40,17 @@ func beginAttempt(ctx context.Context, lines Lines, timeout time.Duration) *atte
 		}
 	}()
 	return a
+}
+
+// limit gives the steps that follow at most d, until lift is called.
+func (a *attempt) limit(d time.Duration) (lift func()) {
+	unlimited := a.ctx
+	ctx, cancel := context.WithTimeout(unlimited, d)
+	a.ctx = ctx
+	return func() {
+		cancel()
+		a.ctx = unlimited
+	}
 }
 
 func (a *attempt) awaitVerdict() (*Refusal, error) {
@@ -77,6 +87,10 @@ func (a *attempt) waitError(waitingFor string) error {
 	if err := context.Cause(a.ctx); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
+	return unreachable(waitingFor)
+}
+
+func unreachable(waitingFor string) error {
 	return &rdma.OpError{Op: "wait for " + waitingFor, Err: rdma.ErrUnreachable,
 		Hint: `check that firewalls pass UDP 4791 for RoCE, or the RDMA port for iWARP; run "verbline doctor" with the peer's address`}
 }
@@ -93,7 +107,7 @@ func (a *attempt) awaitPeer() {
 // for the peer's. Without that verdict the two sides might disagree, so after an
 // error the socket must be closed.
 func (a *attempt) conclude(failure error, peer wire.Terms) (Outcome, error) {
-	defer a.cancel()
+	defer a.cancel(nil)
 	own := Classify(failure)
 	err := a.lines.Send(&wire.Line{Verdict: &wire.Verdict{Refusal: Explain(failure)}})
 	if own != nil {
@@ -109,7 +123,7 @@ func (a *attempt) conclude(failure error, peer wire.Terms) (Outcome, error) {
 	}
 	if refusal := moreTelling(own, a.verdict); refusal != nil {
 		a.closeLink()
-		return Outcome{Refusal: refusal, Peer: peer}, nil
+		return Outcome{Refusal: refusal, Peer: peer, Late: passing(own, a.verdict)}, nil
 	}
 	return Outcome{Link: a.link, Peer: peer}, nil
 }

@@ -2,6 +2,7 @@ package handshake
 
 import (
 	"bytes"
+	"context"
 	"encoding/base64"
 	"fmt"
 	"net"
@@ -86,7 +87,7 @@ func negotiate(t *testing.T, messages bool, dialler, listener *featureEnd) {
 		lines, call := &Socket{Conn: firstLineSocket{dialled, dialler}, Dialler: true}, CallOn(dialled, messages)
 		err := dialling.Hello(lines, call)
 		if err == nil {
-			dialler.outcome, err = dialling.Dial(t.Context(), lines, call)
+			dialler.outcome, err = dialling.receiveAndDial(t.Context(), lines, call)
 		}
 		assert.NoError(t, err)
 		dialled.Close()
@@ -187,4 +188,12 @@ func TestRelease1SharesNoFeatures(t *testing.T) {
 			assert.Zero(t, dialler.outcome.Features)
 		})
 	}
+}
+
+func (s *Side) receiveAndDial(ctx context.Context, lines Lines, call Call) (Outcome, error) {
+	offer, err := ReceiveOffer(lines)
+	if err != nil {
+		return Outcome{}, err
+	}
+	return s.Dial(ctx, lines, offer, call)
 }

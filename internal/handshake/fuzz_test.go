@@ -110,7 +110,7 @@ func forge(t *testing.T, setup byte, patch []byte) {
 			if err := dialler.Hello(lines[0], call); err != nil {
 				return Outcome{}, err
 			}
-			return dialler.Dial(t.Context(), lines[0], call)
+			return dialler.receiveAndDial(t.Context(), lines[0], call)
 		},
 		func() (Outcome, error) {
 			line, err := lines[1].Receive()

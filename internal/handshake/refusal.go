@@ -2,6 +2,7 @@ package handshake
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/verbline/verbline/internal/link/rc"
@@ -26,15 +27,19 @@ const (
 	Proxy        Code = "proxy"
 	PlainPeer    Code = "plain_peer"
 	Incompatible Code = "incompatible"
+	Overload     Code = "overload"
+	Lazy         Code = "lazy"
 )
 
-var codes = []Code{Disabled, NoLibrary, NoDevice, PortDown, NoRoute, Memory, Device, Path, Proxy, PlainPeer, Incompatible}
+var codes = []Code{Disabled, NoLibrary, NoDevice, PortDown, NoRoute, Memory, Device, Path, Proxy, PlainPeer, Incompatible, Overload, Lazy}
 
 // A Refusal is why RDMA is not used.
 type Refusal struct {
 	Code Code
 	Peer bool // Peer is set if the other side found the cause.
 	Err  error
+
+	byChoice bool // The Config rules RDMA out, though the code is a passing one.
 }
 
 func (r *Refusal) Error() string { return r.Err.Error() }
@@ -43,8 +48,27 @@ func (r *Refusal) Unwrap() error { return r.Err }
 // Lasting reports whether the cause will hold for as long as a connection lives.
 // Any other cause is passing, and RDMA is worth trying again.
 func (r *Refusal) Lasting() bool {
-	return slices.Contains([]Code{Disabled, NoLibrary, NoDevice, Proxy, PlainPeer, Incompatible}, r.Code)
+	var fromPeer peerError
+	if errors.As(r.Err, &fromPeer) {
+		return !fromPeer.Passing // The two sides must agree, even on a code that only one knows.
+	}
+	return r.byChoice || slices.Contains([]Code{Disabled, NoLibrary, NoDevice, Proxy, PlainPeer, Incompatible}, r.Code)
 }
+
+// passing reports whether none of the refusals, of which any may be nil, is lasting.
+func passing(refusals ...*Refusal) bool {
+	return !slices.ContainsFunc(refusals, func(r *Refusal) bool { return r != nil && r.Lasting() })
+}
+
+// errOverload is the cause when RDMA was given up for lack of time, with no sign of a fault.
+var errOverload = errors.New("there was no time to set RDMA up")
+
+// Overloaded returns the refusal for a set-up that was held up by what is described.
+func Overloaded(heldUpBy string) *Refusal {
+	return &Refusal{Code: Overload, Err: fmt.Errorf("%w: %s", errOverload, heldUpBy)}
+}
+
+var errLazy = &Refusal{Code: Lazy, Err: errors.New("LazyRDMA is set, and the connection is not busy yet")}
 
 // Classify returns the refusal that err amounts to, or nil if err is nil.
 func Classify(err error) *Refusal {
@@ -85,8 +109,8 @@ func Explain(err error) *wire.Reason {
 	if err == nil {
 		return nil
 	}
-	text := err.Error()
-	return &wire.Reason{Code: string(Classify(err).Code), Text: text[:min(len(text), wire.MaxReason)]}
+	text, refusal := err.Error(), Classify(err)
+	return &wire.Reason{Code: string(refusal.Code), Text: text[:min(len(text), wire.MaxReason)], Passing: !refusal.Lasting()}
 }
 
 // A peerError is the peer's own account of why it does without RDMA.

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -17,6 +18,13 @@ const (
 	DialTimeout   = 5 * time.Second
 	answerTimeout = 8 * time.Second
 )
+
+// QueueTimeout is how long a dial that cannot do without RDMA waits for its turn.
+const QueueTimeout = time.Minute
+
+// devicePace bounds the set-ups that a side has under way in each role. The two roles
+// queue apart, or two sides that dial each other could each wait for the other's turns.
+var devicePace = pace.Rule{Turns: 8, Lease: 500 * time.Millisecond}
 
 // minTimeToJudge is the least time that a path must be given before it is remembered
 // as dead. A server whose verdict takes longer than this is assumed to have paused.
@@ -31,7 +39,7 @@ type Settings struct {
 	MaxMessage int
 	Features   wire.Features
 
-	Disabled, Strict, BypassProxy bool
+	Disabled, Strict, BypassProxy, Lazy bool
 
 	// ByHand connects queue pairs without rdma_cm. Tests set it to try on RoCE
 	// what InfiniBand needs when it has no IPoIB.
@@ -42,6 +50,9 @@ type Settings struct {
 type Side struct {
 	Settings
 	deadPaths Recent[route]
+	servers   servers
+
+	dialling, answering pace.Queue
 
 	mu       sync.Mutex
 	listener *rdma.Listener

@@ -19,6 +19,10 @@ type Outcome struct {
 	// Features are those that both sides have set.
 	Features wire.Features
 
+	// Late is set for a refusal after which the connection begins on the TCP link, and
+	// tries RDMA again.
+	Late bool
+
 	// Mismatch means that one side wants a stream and the other messages, so TCP is no help.
 	Mismatch bool
 
@@ -57,6 +61,17 @@ func (s *Side) terms(messages bool) wire.Terms {
 	return t
 }
 
+// mayBeLate reports whether a connection to a peer with these terms can begin on the TCP link.
+func (s *Side) mayBeLate(peer wire.Terms) bool {
+	return (s.Features & peer.Features).Has(wire.LateRDMA) && !s.Strict && !peer.Strict
+}
+
+// mustQueue reports whether such a connection cannot, so that its dialler waits for its
+// turn however long the queue is, and its listener waits for the dialler.
+func (s *Side) mustQueue(peer wire.Terms) bool {
+	return (s.Features & peer.Features).Has(wire.LateRDMA) && (s.Strict || peer.Strict)
+}
+
 // checkTerms returns a refusal for terms that no version of verbline would state.
 func checkTerms(t wire.Terms, messages bool) *Refusal {
 	switch {
@@ -79,5 +94,6 @@ func (s *Side) applyTerms(o Outcome, messages bool) Outcome {
 	default:
 		o.Features = s.Features & o.Peer.Features
 	}
+	o.Late = o.Late && o.Features.Has(wire.LateRDMA) && s.mayBeLate(o.Peer)
 	return o
 }

@@ -23,6 +23,9 @@ type Hooks[Config, Transport, MessageConn any] struct {
 	// DialOver dials a stream whose socket exists already, and may be in memory.
 	DialOver func(ctx context.Context, t *Transport, socket net.Conn) (net.Conn, error)
 
+	// SetSockets makes a Transport's dials get their sockets from connect.
+	SetSockets func(t *Transport, connect func(context.Context) (net.Conn, error))
+
 	// EstablishStream makes one end of a stream as if a handshake on socket had
 	// had the given outcome. It takes over the socket and the outcome's link.
 	EstablishStream func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (net.Conn, error)

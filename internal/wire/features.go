@@ -14,7 +14,7 @@ const (
 )
 
 // Supported is every feature that this code has.
-const Supported = systemFeatures
+const Supported = LateRDMA | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

@@ -62,6 +62,9 @@ type Hello struct {
 	Kind        string         `json:"kind"`
 	From        netip.AddrPort `json:"from"` // This is the dialler's address as it sees it.
 	BypassProxy bool           `json:"bypass_proxy,omitempty"`
+
+	// Later asks to begin on the TCP link, for the given reason, with no attempt at RDMA.
+	Later *Reason `json:"later,omitempty"`
 }
 
 // An Offer answers a hello with the ways to reach the listener over RDMA. One

@@ -13,6 +13,9 @@ const MaxReason = 1 << 10
 type Reason struct {
 	Code string `json:"code"`
 	Text string `json:"text"`
+
+	// Passing is set if RDMA is worth trying again on this connection.
+	Passing bool `json:"passing,omitempty"`
 }
 
 // Encode returns r as the body of a Switch record.

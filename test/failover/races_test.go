@@ -68,7 +68,7 @@ func TestHurriedDialIsNotHeldAgainstThePath(t *testing.T) {
 		socket, _ := b.Sockets.Dial(0)
 		hurried, err := b.Client.DialOver(ctx, socket)
 		require.NoError(b, err)
-		require.Equal(b, conn.ReasonPath, rig.FallbackOf(b, hurried).Reason)
+		require.Equal(b, conn.ReasonOverload, rig.FallbackOf(b, hurried).Reason)
 		_, err = b.Listener.Accept()
 		require.NoError(b, err)
 		b.Connect(b.Client)

@@ -104,7 +104,7 @@ type misquoting struct {
 	*rig.Bubble
 	badTerm
 	line            string
-	serverHasDevice bool // Without a device, the server's offer is a refusal.
+	bothHaveDevices bool // If either end has none, the server's offer is a refusal.
 }
 
 // eachMisquoting runs test for each term in each line, with and without each end's device.
@@ -114,8 +114,8 @@ func eachMisquoting(t *testing.T, terms []badTerm, test func(misquoting)) {
 			for _, devices := range []string{"both", "client", "server", "neither"} {
 				t.Run(fmt.Sprintf("%s=%s/%s/device on %s", bad.field, bad.value, line, devices), func(t *testing.T) {
 					rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
-						m := misquoting{b, bad, line, devices == "both" || devices == "server"}
-						if !m.serverHasDevice {
+						m := misquoting{b, bad, line, devices == "both"}
+						if devices == "client" || devices == "neither" {
 							rig.RemoveServerDevice(b)
 						}
 						if devices == "server" || devices == "neither" {
@@ -133,7 +133,7 @@ func eachMisquoting(t *testing.T, terms []badTerm, test func(misquoting)) {
 // checkOffer makes sure that the case is the one that its name says.
 func (m misquoting) checkOffer(socket *misquoter) {
 	require.NotNil(m, socket.offer)
-	assert.Equal(m, m.line == "hello" || !m.serverHasDevice, socket.offer.Refusal != nil, "whether the offer has a refusal")
+	assert.Equal(m, m.line == "hello" || !m.bothHaveDevices, socket.offer.Refusal != nil, "whether the offer has a refusal")
 }
 
 func TestBadTermsBuildNoMessageConnection(t *testing.T) {

@@ -1,0 +1,311 @@
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/pace"
+	"github.com/verbline/verbline/internal/wire"
+)
+
+const (
+	// answerWithin is how long an unknown server may be silent after the hello. After
+	// that, the dialler assumes that it has no verbline.
+	answerWithin = time.Second
+
+	// A server that has had verbline may be paused, or may have been replaced by a plain
+	// one. It is waited for this long with no sign of life, and a minute with one.
+	knownAnswerWithin = 5 * time.Second
+	liveAnswerWithin  = time.Minute
+
+	// handshakeWithin bounds a whole handshake, on either end.
+	handshakeWithin = 15 * time.Second
+
+	// A hello that leaves later than this may find that the listener has stopped waiting.
+	helloLateAfter = 200 * time.Millisecond
+
+	// maxHellos bounds the sockets that a dial spends on handshakes that break off.
+	maxHellos = 3
+)
+
+// greetingPace keeps a storm of dials from connecting all its sockets before it sends the
+// first hello. The short lease keeps distant or dead servers from slowing the rest.
+var greetingPace = pace.Rule{Turns: 32, Lease: 50 * time.Millisecond}
+
+// A negotiation is a dial's work from its first socket to an agreement. It may go on
+// after the dial has returned.
+type negotiation struct {
+	*dial
+	later       *handshake.Refusal
+	rdmaTimeout time.Duration
+	began       time.Time
+
+	// These describe the current socket.
+	lines    *handshake.Socket
+	call     handshake.Call
+	helloErr error
+	late     bool
+
+	done   chan agreement
+	cancel context.CancelFunc
+
+	mu      sync.Mutex
+	socket  net.Conn
+	dropped bool        // The socket is closed, and the next has not connected.
+	terms   *wire.Terms // These are the server's, once it has made an offer.
+	final   bool        // No other socket may be used.
+}
+
+// An agreement is the result of a negotiation: an error, or a socket and what it is for.
+type agreement struct {
+	socket  net.Conn
+	outcome handshake.Outcome
+	plain   *handshake.Refusal // If it is set, the socket has seen no handshake.
+	err     error
+}
+
+func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *negotiation {
+	n := &negotiation{dial: d, later: d.t.side.Postponement(unable), rdmaTimeout: handshake.DialTimeout, began: time.Now()}
+	if deadline, ok := ctx.Deadline(); ok && !d.t.side.Strict {
+		n.rdmaTimeout = min(n.rdmaTimeout, time.Until(deadline)/2) // That leaves time to carry on over TCP.
+	}
+	return n
+}
+
+// open connects a socket, and sends the hello.
+func (n *negotiation) open(ctx context.Context) error {
+	queueing, cancel := context.WithTimeout(ctx, n.rdmaTimeout/2)
+	turn, _ := n.t.greeting.Wait(queueing, greetingPace) // Without a turn the hello is only more likely to be late.
+	cancel()
+	defer turn.End()
+
+	began := time.Now()
+	socket, err := n.connect(ctx)
+	if err == nil {
+		n.greet(socket)
+		n.late = time.Since(began) > helloLateAfter
+	}
+	return err
+}
+
+func (n *negotiation) greet(socket net.Conn) {
+	n.mu.Lock()
+	n.socket, n.dropped = socket, false
+	n.mu.Unlock()
+	n.lines, n.call = &handshake.Socket{Conn: socket, Dialler: true}, handshake.CallOn(socket, n.messages)
+	n.call.Timeout, n.call.Later = n.rdmaTimeout, n.later
+	n.helloErr = n.t.side.Hello(n.lines, n.call)
+}
+
+// start runs the negotiation on a goroutine, which sends its result to done.
+func (n *negotiation) start(ctx context.Context) {
+	ctx, n.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	n.done = make(chan agreement, 1)
+	go func() {
+		defer n.cancel()
+		n.done <- n.run(ctx)
+	}()
+}
+
+// abandon ends the negotiation, and frees whatever it has made.
+func (n *negotiation) abandon() {
+	n.cancel()
+	a := <-n.done
+	if a.outcome.Link != nil {
+		a.outcome.Link.Discard()
+	}
+	if a.err == nil {
+		reset(a.socket)
+	}
+}
+
+// A handOver is what a connection is built on when its dial returns early.
+type handOver struct {
+	local  net.Addr
+	socket net.Conn // A message connection keeps to this socket, and assumes these terms.
+	terms  wire.Terms
+}
+
+// handOver reports false if the dial must wait for the negotiation to end.
+func (n *negotiation) handOver() (handOver, bool) {
+	last, known := n.t.servers.lastAnswer(n.address)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.terms != nil {
+		last.terms, known = *n.terms, true
+	}
+	if n.t.side.Strict || last.terms.Strict || n.messages && (!known || n.dropped) {
+		return handOver{}, false
+	}
+	n.final = n.messages
+	return handOver{n.socket.LocalAddr(), n.socket, last.terms}, true
+}
+
+// run conducts the handshake, on as many sockets as it takes.
+func (n *negotiation) run(ctx context.Context) agreement {
+	for hellos := 1; ; hellos++ {
+		socket := n.lines.Conn
+		outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return n.shake(ctx) })
+		if err == nil && !n.turnedAway(outcome) {
+			return agreement{socket: socket, outcome: outcome}
+		}
+		mayRedial := n.dropSocket(err)
+		switch {
+		case ctx.Err() != nil:
+			return agreement{err: ctx.Err()}
+		case err == nil:
+			err = sleep(ctx, rand.N(time.Second))
+		case mayRedial && n.worthAnotherHello(err, hellos):
+			err = nil
+		default:
+			return n.withoutHandshake(ctx, err, socket.RemoteAddr(), mayRedial)
+		}
+		if err == nil {
+			err = n.open(ctx)
+		}
+		if err != nil {
+			return agreement{err: err}
+		}
+	}
+}
+
+// turnedAway reports whether a listener had no time for a dial that needs RDMA, which
+// should then come again.
+func (n *negotiation) turnedAway(o handshake.Outcome) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return o.Refusal != nil && o.Refusal.Code == handshake.Overload && o.Refusal.Peer &&
+		(n.t.side.Strict || o.Peer.Strict) && !n.final && time.Since(n.began) < handshake.QueueTimeout
+}
+
+// dropSocket closes the socket after a handshake that ended with err, and reports whether
+// another may be used.
+func (n *negotiation) dropSocket(err error) (mayRedial bool) {
+	_, known := n.t.servers.lastAnswer(n.address)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if known && errors.Is(err, os.ErrDeadlineExceeded) {
+		reset(n.socket) // A server that wakes must not accept a connection that nobody has.
+	} else {
+		_ = n.socket.Close() // The handshake's error says more.
+	}
+	n.dropped = true
+	return !n.final
+}
+
+// worthAnotherHello reports whether the handshake may have broken off by mischance.
+func (n *negotiation) worthAnotherHello(err error, hellos int) bool {
+	_, known := n.t.servers.lastAnswer(n.address)
+	return !errors.As(err, new(*silence)) && (n.late && hellos < maxHellos || known && hellos == 1)
+}
+
+// withoutHandshake dials plain TCP, if that will do.
+func (n *negotiation) withoutHandshake(ctx context.Context, err error, remote net.Addr, mayRedial bool) agreement {
+	refusal := brokenOff(err)
+	switch {
+	case n.t.side.Strict:
+		return agreement{err: n.t.refuse(refusal, remote)}
+	case n.messages || !mayRedial:
+		return agreement{err: refusal.Err}
+	}
+	var silent *silence
+	switch {
+	case errors.As(err, &silent) && silent.excusable:
+		n.t.servers.doubt(n.address, nil)
+	case refusal.Code == handshake.PlainPeer:
+		n.t.servers.doubt(n.address, refusal)
+	}
+	socket, err := n.connect(ctx)
+	return agreement{socket: socket, plain: refusal, err: err}
+}
+
+// shake exchanges the lines that follow the hello, up to the verdicts.
+func (n *negotiation) shake(ctx context.Context) (handshake.Outcome, error) {
+	err := n.helloErr
+	if err == nil {
+		err = n.awaitGreeting()
+	}
+	if err != nil {
+		return handshake.Outcome{}, &handshake.Refusal{Code: handshake.PlainPeer,
+			Err: fmt.Errorf("the server did not answer as verbline does: %w", err)}
+	}
+
+	socket := n.lines.Conn
+	_ = socket.SetDeadline(time.Now().Add(handshakeWithin)) // On a closed socket the next call fails too.
+	offer, err := handshake.ReceiveOffer(n.lines)
+	if err != nil {
+		return handshake.Outcome{}, err
+	}
+	if n.address != "" {
+		n.t.servers.answered(n.address, offer.Terms)
+	}
+	n.mu.Lock()
+	n.terms = &offer.Terms
+	n.mu.Unlock()
+	if offer.Refusal == nil && offer.Features.Has(wire.LateRDMA) {
+		_ = socket.SetDeadline(time.Now().Add(handshake.QueueTimeout + handshakeWithin))
+	}
+	return n.t.side.Dial(ctx, n.lines, offer, n.call)
+}
+
+// A silence is the error when a server has sent nothing after the hello.
+type silence struct {
+	lasted time.Duration
+
+	// It is excusable if the dial was in a hurry, or the server has had verbline. Such a
+	// server is not remembered as a plain one.
+	excusable bool
+}
+
+func (s *silence) Error() string {
+	return fmt.Sprintf("it was silent for %v", s.lasted.Round(time.Millisecond))
+}
+func (s *silence) Unwrap() error { return os.ErrDeadlineExceeded }
+
+func (n *negotiation) awaitGreeting() error {
+	wait := min(answerWithin, n.rdmaTimeout)
+	if n.t.side.Strict || n.messages {
+		wait = handshakeWithin
+	}
+	excusable := wait < answerWithin
+	for began := time.Now(); ; wait = answerWithin {
+		seen, err := n.lines.GreetingWithin(wait)
+		if len(seen) > 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
+			return withoutAddresses(err)
+		}
+		last, known := n.t.servers.lastAnswer(n.address)
+		lasted := time.Since(began)
+		excusable = excusable || known
+		if !known || lasted >= liveAnswerWithin || lasted >= knownAnswerWithin && !n.seemsAlive(last) {
+			return &silence{lasted, excusable}
+		}
+	}
+}
+
+// seemsAlive reports whether the process that gave the last answer is likely to be there still.
+func (n *negotiation) seemsAlive(last answer) bool {
+	if time.Since(last.at) < knownAnswerWithin {
+		return true
+	}
+	for _, c := range n.t.connections() {
+		if s, ok := c.(*engineConn); ok && s.dialler && s.isLive() && handshake.AddrPort(s.RemoteAddr()) == n.call.Remote {
+			return true
+		}
+	}
+	return false
+}
+
+// reset closes a socket so that its peer sees a failure, and not a clean end.
+func reset(socket net.Conn) {
+	if tcp := tcpUnder(socket); tcp != nil {
+		_ = tcp.SetLinger(0) // It fails only once the socket is closed.
+	}
+	_ = socket.Close()
+}
