@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -15,48 +16,61 @@ import (
 // A client that is silent for this long is assumed to have no verbline, and to be
 // waiting for the server to speak first. The limit for a stream outlasts one
 // retransmission. A message listener can only turn such a client away, so it waits
-// longer for a late hello.
+// longer for a late hello. A stream listener that can never have RDMA waits only for
+// a hello that is right behind the connection, to save its sender a second dial.
 const (
 	helloWithin        = 250 * time.Millisecond
 	messageHelloWithin = 3 * time.Second
+	futileHelloWithin  = 2 * time.Millisecond
+)
+
+const (
+	// A full lobby may evict a client that has sent no whole hello for this long. That
+	// leaves time for a dialler that is short of the processor, and is less than the
+	// dialler behind it waits for an answer.
+	idleWithoutHello = 750 * time.Millisecond
+
+	// A full lobby may evict a client this long after its hello. In a storm, an honest
+	// dialler queues for its device after the offer.
+	idleWithoutVerdict = 5 * time.Second
+
+	// queuedHandshakeWithin bounds a handshake that may queue for a device, and cannot
+	// begin on TCP meanwhile.
+	queuedHandshakeWithin = 75 * time.Second
 )
 
 var errPlainClient = &handshake.Refusal{Code: handshake.PlainPeer,
 	Err: errors.New("the client sent no verbline hello: it has no verbline, no RDMA device, or the mode TCPOnly")}
 
+// neverRDMA reports whether a lasting cause keeps all of t's connections from RDMA.
+func (t *Transport) neverRDMA() bool {
+	refusal := t.side.Unable()
+	return refusal != nil && refusal.Lasting()
+}
+
+// An arrival is the state of one client's handshake at a listener.
+type arrival struct {
+	t        *Transport
+	socket   net.Conn
+	messages bool
+	seat     *seat
+	opening  *handshake.Opening
+
+	silentSince time.Time // It counts the client's time in the kernel's queue.
+	futile      bool      // It is set at a stream listener that can never have RDMA.
+	undecided   bool      // It is set if the client was taken for a plain one by its silence.
+}
+
 // handshakeAsListener conducts the listener's handshake, and takes over socket.
 func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, messages bool) (net.Conn, error) {
 	t.keepAlive(socket)
-	greetingTimeout := helloWithin
-	if messages {
-		greetingTimeout = messageHelloWithin
-	} else if t.side.Strict {
-		greetingTimeout = handshakeWithin
+	a := arrival{
+		t: t, socket: socket, messages: messages, seat: seatOf(ctx), opening: handshake.NewOpening(socket, nil),
+		futile: !messages && !t.side.Strict && t.neverRDMA(),
 	}
-
-	var seen []byte
-	var silent bool
-	outcome, err := closeOnCancel(ctx, socket, func() (outcome handshake.Outcome, err error) {
-		lines := &handshake.Socket{Conn: socket}
-		began := time.Now()
-		seen, err = lines.GreetingWithin(greetingTimeout)
-		silent = errors.Is(err, os.ErrDeadlineExceeded)
-		if silent || errors.Is(err, wire.ErrNotVerbline) || errors.Is(err, io.EOF) {
-			if messages {
-				return outcome, turnAway(socket)
-			}
-			return handshake.Outcome{Refusal: errPlainClient}, nil
-		}
-		_ = socket.SetDeadline(began.Add(handshakeWithin)) // On a closed socket the next call fails too.
-		var line *wire.Line
-		if err == nil {
-			line, err = lines.Receive()
-		}
-		if err != nil {
-			return outcome, err
-		}
-		return t.side.Answer(ctx, lines, line.Hello, handshake.CallOn(socket, messages))
-	})
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return a.shake(ctx, cancel) })
 
 	switch {
 	case err != nil:
@@ -64,18 +78,89 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 		return nil, err
 	case outcome.Refusal != errPlainClient || t.side.Strict:
 		return t.establish(socket, outcome, role{messages: messages})
-	case silent && len(seen) == 0:
-		return t.newPlainConn(socket, errPlainClient, nil, wire.DiallerWord)
+	case !a.undecided:
+		return t.newPlainConn(socket, errPlainClient, a.opening.Taken, "")
+	case a.futile:
+		return t.newAnsweringConn(socket, a.opening.Taken)
 	}
-	return t.newPlainConn(socket, errPlainClient, seen, "")
+	return t.newPlainConn(socket, errPlainClient, a.opening.Taken, wire.DiallerWord)
+}
+
+// shake exchanges the listener's handshake lines, up to the verdicts. cancel ends ctx.
+func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, error) {
+	a.silentSince = a.seat.takenAt
+	if tcp := tcpUnder(a.socket); tcp != nil {
+		a.silentSince = time.Now().Add(-max(silentFor(tcp), time.Since(a.seat.takenAt)))
+	}
+
+	err := a.await(a.silentSince.Add(a.helloWait()), func(limit time.Time) error {
+		return a.opening.Greeting(wire.DiallerWord, limit)
+	})
+	a.undecided = errors.Is(err, os.ErrDeadlineExceeded)
+	plain := a.undecided || errors.Is(err, wire.ErrNotVerbline) || errors.Is(err, io.EOF)
+	switch {
+	case plain && a.messages:
+		return handshake.Outcome{}, a.turnAway()
+	case plain:
+		return handshake.Outcome{Refusal: errPlainClient}, nil
+	case err != nil:
+		return handshake.Outcome{}, err
+	}
+
+	var hello *wire.Hello
+	err = a.await(time.Now().Add(handshakeWithin), func(limit time.Time) (err error) {
+		hello, err = a.opening.Hello(limit)
+		return err
+	})
+	if err != nil {
+		return handshake.Outcome{}, err
+	}
+	within := handshakeWithin
+	if hello.Features.Has(wire.LateRDMA) && (hello.Strict || a.t.side.Strict) {
+		within = queuedHandshakeWithin
+	}
+	_ = a.socket.SetDeadline(time.Now().Add(within)) // On a closed socket the next call fails too.
+	defer a.seat.idleAfter(idleWithoutVerdict, withoutVerdict, cancel)()
+	return a.t.side.Answer(ctx, &handshake.Socket{Conn: a.socket}, hello, handshake.CallOn(a.socket, a.messages))
+}
+
+func (a *arrival) helloWait() time.Duration {
+	switch {
+	case a.futile:
+		return futileHelloWithin
+	case a.messages:
+		return cmp.Or(a.t.cfg.HelloWait, messageHelloWithin)
+	case a.t.side.Strict:
+		return cmp.Or(a.t.cfg.HelloWait, handshakeWithin)
+	}
+	return cmp.Or(a.t.cfg.HelloWait, helloWithin)
+}
+
+// await runs read until limit. Once the client is idle, a full lobby can make it time
+// out sooner.
+func (a *arrival) await(limit time.Time, read func(limit time.Time) error) error {
+	idleAt := a.silentSince.Add(idleWithoutHello)
+	if !idleAt.Before(limit) {
+		return read(limit)
+	}
+	err := read(idleAt)
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return err
+	}
+	stop := a.seat.idle(withoutHello, func() { _ = a.opening.SetDeadline(time.Now()) })
+	err = read(limit)
+	stop()
+	_ = a.opening.SetDeadline(time.Time{}) // The client may have spoken just as it was evicted.
+	return err
 }
 
 // turnAway tells a client that sent no hello that this listener serves only messages.
-func turnAway(socket net.Conn) error {
-	_ = socket.SetDeadline(time.Now().Add(helloWithin))
-	if _, err := io.WriteString(socket, wire.NotAStream); err == nil {
+func (a *arrival) turnAway() error {
+	_ = a.socket.SetDeadline(time.Now().Add(helloWithin))
+	if _, err := io.WriteString(a.socket, wire.NotAStream); err == nil {
 		// Closing with bytes unread would send a reset, which can overtake the text.
-		_, _ = io.Copy(io.Discard, socket)
+		defer a.seat.idle(withoutHello, func() { _ = a.socket.SetDeadline(time.Now()) })()
+		_, _ = io.Copy(io.Discard, a.socket)
 	}
 	return ErrMismatch
 }

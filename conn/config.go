@@ -93,11 +93,14 @@ type Config struct {
 	// or if the peer's release cannot move a connection later.
 	LazyRDMA bool
 
-	// HelloWait is how long a listener waits for a silent client's hello, before it
-	// takes that client for one without verbline. Where the server speaks first, each
+	// HelloWait is how long a client may be silent after it has connected, before a
+	// listener takes it for one without verbline. Where the server speaks first, each
 	// such client is delayed by this much. Zero means 250 ms; 3 s at a listener for
-	// messages, and 15 s under RequireRDMA, which can only turn the client away. A
-	// stream listener with TCPOnly or with no device does not wait.
+	// messages, and 15 s under RequireRDMA, which can only turn the client away.
+	//
+	// A listener that has no room for new clients cuts the wait to 750 ms. A stream
+	// listener with TCPOnly, no library or no device has nothing to wait for: it
+	// ignores HelloWait, and accepts a silent client in about 2 ms.
 	HelloWait time.Duration
 }
 

@@ -1,27 +1,32 @@
 package conn
 
 import (
-	"container/list"
 	"context"
+	"errors"
 	"net"
+	"slices"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/libp2p/go-reuseport"
 )
 
+// A listener that is out of descriptors tries again after a pause, which doubles
+// between these bounds.
 const (
-	// maxUnfinished caps the handshakes under way. At the cap the oldest is
-	// cancelled, so silent sockets cannot keep real clients out.
-	maxUnfinished = 4096
-
-	// maxWaiting is how many connections may wait for Accept before newer ones
-	// are left in the kernel's queue.
-	maxWaiting = 1024
+	firstAcceptPause = time.Millisecond
+	lastAcceptPause  = 100 * time.Millisecond
 )
+
+// shortages are the errors of accept(2) that pass when something is freed.
+var shortages = []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOBUFS, syscall.ENOMEM}
 
 // Listen listens on "tcp", "tcp4" or "tcp6", as [net.Listen] does. The listener
 // serves clients with and without verbline on that one port. Handshakes run in
-// the background, and Accept never returns the failure of one.
+// the background, and Accept never returns the failure of one. The clients that
+// Accept has yet to return take about an eighth of the process's limit on
+// descriptors at most, and further ones wait in the kernel's queue.
 //
 // With [RequireRDMA], Listen fails if the host has no usable device.
 func (t *Transport) Listen(network, address string) (net.Listener, error) {
@@ -57,8 +62,10 @@ func (t *Transport) listen(network string, messages bool, open func() (net.Liste
 		return nil, err
 	}
 
-	l := &listener{t: t, inner: inner, messages: messages, accepted: make(chan accepted), stopRDMA: t.side.Listen()}
-	l.room.L = &l.mu
+	l := &listener{
+		t: t, inner: inner, messages: messages, stopRDMA: t.side.Listen(),
+		lobby: openLobby(), accepted: make(chan accepted), called: newSignal(),
+	}
 	l.ctx, l.cancel = context.WithCancel(t.ctx)
 	l.running.Go(l.serve)
 
@@ -77,17 +84,14 @@ type listener struct {
 	inner    net.Listener
 	messages bool
 	stopRDMA func()
+	lobby    *lobby
 	accepted chan accepted
+	called   signal // Each call of Accept raises it.
 
 	ctx     context.Context // Close cancels it.
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	closing sync.Once
-
-	mu         sync.Mutex
-	room       sync.Cond // It is signalled when waiting falls.
-	unfinished list.List // It holds each handshake's context.CancelFunc, oldest first.
-	waiting    int       // This many connections wait for Accept.
 }
 
 type accepted struct {
@@ -98,9 +102,14 @@ type accepted struct {
 func (l *listener) Addr() net.Addr { return l.inner.Addr() }
 
 func (l *listener) Accept() (net.Conn, error) {
-	if l.ctx.Err() == nil {
+	for l.ctx.Err() == nil {
+		l.called.raise()
 		select {
 		case a := <-l.accepted:
+			if c, plain := a.conn.(interface{ hasHungUp() bool }); plain && c.hasHungUp() {
+				_ = a.conn.Close() // Its late handshake failed while it waited here.
+				continue
+			}
 			return a.conn, a.err
 		case <-l.ctx.Done():
 		}
@@ -119,6 +128,7 @@ func (l *listener) Close() error {
 		l.cancel()
 		err = l.inner.Close()
 		l.running.Wait()
+		l.lobby.close()
 		l.stopRDMA()
 
 		l.t.mu.Lock()
@@ -129,51 +139,72 @@ func (l *listener) Close() error {
 	return err
 }
 
+// serve takes sockets from the kernel, and starts their handshakes. It takes one
+// more than there is room for, since that is how it learns that room is needed.
 func (l *listener) serve() {
-	for l.ctx.Err() == nil {
-		socket, err := l.inner.Accept()
-		if err != nil {
-			if l.ctx.Err() == nil {
-				l.offer(accepted{err: err}) // The caller of Accept paces the retries.
-			}
-			continue
+	for {
+		socket := l.nextSocket()
+		if socket == nil {
+			return
 		}
-		ctx, cancel := context.WithCancel(l.ctx)
-		entry := l.beginHandshake(cancel)
+		descriptors := rdmaDescriptors
+		if l.t.neverRDMA() {
+			descriptors = 1
+		}
+		seat := l.lobby.enter(l.ctx, descriptors)
+		if seat == nil {
+			_ = socket.Close() // The listener has closed.
+			return
+		}
 		l.running.Go(func() {
-			c, _ := l.t.handshakeAsListener(ctx, socket, l.messages) // Accept is for clients that succeed.
-			cancel()
-			l.finishHandshake(entry, c)
+			defer seat.leave()
+			c, err := l.t.handshakeAsListener(withSeat(l.ctx, seat), socket, l.messages)
+			if err != nil {
+				return // Accept is for clients that succeed.
+			}
+			seat.finishHandshake()
+			if !l.offer(accepted{conn: c}) {
+				discard(c.(connection))
+			}
 		})
 	}
 }
 
-// beginHandshake notes a handshake, once there is room for its connection.
-func (l *listener) beginHandshake(cancel context.CancelFunc) *list.Element {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for l.waiting >= maxWaiting {
-		l.room.Wait()
+// nextSocket returns the next client's socket, or nil once the listener has closed.
+// It passes errors on to the callers of Accept, who pace the retries.
+func (l *listener) nextSocket() net.Conn {
+	for pause := firstAcceptPause; l.ctx.Err() == nil; {
+		socket, err := l.inner.Accept()
+		switch {
+		case err == nil:
+			return socket
+		case l.ctx.Err() != nil:
+		case !isShortage(err):
+			l.offer(accepted{err: err})
+		case !l.reportShortage(err):
+			l.called.await(l.ctx, pause)
+			pause = min(2*pause, lastAcceptPause)
+		}
 	}
-	if l.unfinished.Len() >= maxUnfinished {
-		l.unfinished.Remove(l.unfinished.Front()).(context.CancelFunc)()
-	}
-	return l.unfinished.PushBack(cancel)
+	return nil
 }
 
-// finishHandshake ends a handshake, and holds its connection, if any, for Accept.
-func (l *listener) finishHandshake(entry *list.Element, c net.Conn) {
-	l.mu.Lock()
-	l.unfinished.Remove(entry)
-	l.waiting++
-	l.mu.Unlock()
-	if c != nil && !l.offer(accepted{conn: c}) {
-		discard(c.(connection))
+func isShortage(err error) bool {
+	return slices.ContainsFunc(shortages, func(shortage error) bool { return errors.Is(err, shortage) })
+}
+
+// reportShortage gives err to a caller that is in Accept now, and has no other client
+// to wait for. By the time of a later call the shortage may be over.
+func (l *listener) reportShortage(err error) bool {
+	if !l.lobby.isEmpty() {
+		return false
 	}
-	l.mu.Lock()
-	l.waiting--
-	l.room.Signal()
-	l.mu.Unlock()
+	select {
+	case l.accepted <- accepted{err: err}:
+		return true
+	default:
+		return false
+	}
 }
 
 // offer hands a to a caller of Accept, or reports false if the listener closes first.

@@ -4,12 +4,11 @@ import (
 	"errors"
 	"io"
 	"net"
-	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/verbline/verbline/internal/handshake"
-	"github.com/verbline/verbline/internal/wire"
 )
 
 // A plainConn is a stream that fell back to TCP. Nothing frames its bytes, so it
@@ -18,7 +17,9 @@ type plainConn struct {
 	net.Conn
 	t    *Transport
 	self connection // The application holds this: the plainConn, or a plainTCPConn around it.
-	why  *FallbackError
+
+	// why is nil while a late hello may yet give the reason.
+	why atomic.Pointer[FallbackError]
 
 	writes, sent, received atomic.Int64
 	closed                 atomic.Bool
@@ -27,38 +28,50 @@ type plainConn struct {
 	// their bytes only when they end, so the Transport keeps the connection until then.
 	copies atomic.Int32
 
-	// peeked is set while Read must deal with unread or watchFor before the socket.
-	peeked   atomic.Bool
-	peekMu   sync.Mutex
-	unread   []byte // The handshake took these bytes from the socket.
-	watchFor string // A peer that starts with this text has verbline after all.
+	// screened is set while every read must go through screen.
+	screened atomic.Bool
+	screen   *screen
 }
 
-// A plainTCPConn adds SetNoDelay, SyscallConn and the like. The socket lies one
-// level down, so that plainConn's methods come first.
-type plainTCPConn struct {
-	*plainConn
-	tcpSocket
-}
-
-type tcpSocket struct{ *net.TCPConn }
-
-// newPlainConn takes over socket, from which seen has been read. If the peer has
-// sent nothing yet, watchFor is the text with which a verbline peer would start.
+// newPlainConn takes over socket, from which seen has been read. If the peer's first
+// bytes are not yet known, watchFor is the text with which a verbline peer would start.
 func (t *Transport) newPlainConn(socket net.Conn, why *handshake.Refusal, seen []byte, watchFor string) (net.Conn, error) {
-	c := &plainConn{Conn: socket, t: t, why: fallback(why), unread: seen, watchFor: watchFor}
-	c.peeked.Store(len(seen) > 0 || watchFor != "")
+	c := t.wrapSocket(socket, seen, watchFor)
+	c.decide(why)
+	return t.admit(c.self)
+}
+
+func (t *Transport) wrapSocket(socket net.Conn, seen []byte, watchFor string) *plainConn {
+	c := &plainConn{Conn: socket, t: t}
+	if len(seen) > 0 || watchFor != "" {
+		c.screen = newScreen(socket, seen, watchFor)
+		c.screened.Store(true)
+	}
 	c.self = c
 	if tcp, ok := socket.(*net.TCPConn); ok {
 		c.self = &plainTCPConn{c, tcpSocket{tcp}}
 	}
-	t.record(fellBack, c.why, socket.RemoteAddr())
-	return t.admit(c.self)
+	return c
+}
+
+// decide settles and counts the reason for the fallback, unless that has been done.
+func (c *plainConn) decide(refusal *handshake.Refusal) {
+	if c.why.Load() != nil {
+		return
+	}
+	why := fallback(refusal)
+	first := c.why.CompareAndSwap(nil, why)
+	if first {
+		c.t.record(fellBack, why, c.RemoteAddr())
+	}
 }
 
 func (c *plainConn) Read(p []byte) (n int, err error) {
-	if c.peeked.Load() && len(p) > 0 {
-		n, err = c.readPeeked(p)
+	if c.screened.Load() {
+		if len(p) == 0 && !c.closed.Load() {
+			return 0, nil // The socket would make this wait behind the screen's own read.
+		}
+		n, err = c.readScreened(p)
 	}
 	if n == 0 && err == nil {
 		n, err = c.Conn.Read(p)
@@ -67,52 +80,49 @@ func (c *plainConn) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
-// readPeeked returns 0 and no error if the socket is to be read instead.
-func (c *plainConn) readPeeked(p []byte) (int, error) {
-	c.peekMu.Lock()
-	defer c.peekMu.Unlock()
-	if c.watchFor != "" {
-		found, taken, err := handshake.StartsWith(c.Conn, c.watchFor)
-		switch {
-		case found && c.watchFor == wire.NotAStream:
-			return 0, opError(c, "read", ErrMismatch)
-		case found:
-			// The application must not see a late hello. Its sender dials again
-			// when the connection ends.
-			_ = c.Conn.Close()
-			return 0, opError(c, "read", syscall.ECONNRESET)
-		case err != nil && len(taken) == 0:
-			return 0, err
-		}
-		c.watchFor, c.unread = "", taken
-	} else if _, err := c.Conn.Read(nil); err != nil {
-		return 0, err // It is closed.
+func (c *plainConn) SetDeadline(t time.Time) error {
+	if !c.screened.Load() {
+		return c.Conn.SetDeadline(t)
 	}
-	n := copy(p, c.unread)
-	c.unread = c.unread[n:]
-	if len(c.unread) == 0 {
-		c.unread = nil
-		c.peeked.Store(false)
+	if err := c.SetWriteDeadline(t); err != nil {
+		return err
 	}
-	return n, nil
+	return c.SetReadDeadline(t)
+}
+
+func (c *plainConn) SetReadDeadline(t time.Time) error {
+	if !c.screened.Load() {
+		return c.Conn.SetReadDeadline(t)
+	}
+	defer c.screen.retry.raise()
+	return c.screen.opening.SetDeadline(t)
 }
 
 func (c *plainConn) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
 	c.countWrite(int64(n))
-	return n, err
+	return n, c.writeError(err)
 }
 
 func (c *plainConn) writeBuffers(buffers net.Buffers) (int64, error) {
 	n, err := writeAll(c.Conn, buffers)
 	c.countWrite(n)
-	return n, err
+	return n, c.writeError(err)
+}
+
+// writeError gives a reset for a socket that the screen closed, and not the application.
+func (c *plainConn) writeError(err error) error {
+	if err != nil && c.hasHungUp() && !c.closed.Load() {
+		return opError(c, "write", syscall.ECONNRESET)
+	}
+	return err
 }
 
 func (c *plainConn) countWrite(n int64) {
 	if n > 0 {
 		c.writes.Add(1)
 		c.sent.Add(n)
+		c.decide(errPlainClient)
 	}
 }
 
@@ -128,7 +138,7 @@ func (c *plainConn) WriteTo(w io.Writer) (total int64, err error) {
 	c.copies.Add(1)
 	defer c.endCopy()
 	first := make([]byte, 512)
-	for c.peeked.Load() {
+	for c.screened.Load() {
 		n, err := c.Read(first)
 		if errors.Is(err, io.EOF) {
 			return total, nil
@@ -163,13 +173,20 @@ func (c *plainConn) CloseWrite() error {
 func (c *plainConn) Close() error {
 	err := c.Conn.Close()
 	c.closed.Store(true)
+	c.decide(errPlainClient)
+	if c.screen != nil {
+		c.screen.retry.raise()
+	}
 	if c.copies.Load() == 0 {
 		c.t.forget(c.self)
 	}
 	return err
 }
 
-func (c *plainConn) info() Info { return Info{Fallback: c.why} }
+func (c *plainConn) info() Info {
+	c.decide(errPlainClient)
+	return Info{Fallback: c.why.Load()}
+}
 
 func (c *plainConn) stats() ConnStats {
 	return ConnStats{TCP: Traffic{Transfers: c.writes.Load(), Bytes: c.sent.Load()}, BytesReceived: c.received.Load()}

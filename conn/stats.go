@@ -99,8 +99,8 @@ type Stats struct {
 func (t *Transport) Stats() Stats {
 	t.mu.Lock()
 	stats := Stats{
-		Fallbacks: maps.Clone(t.events[fellBack]), Failovers: maps.Clone(t.events[failedOver]),
-		Refusals: maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened, Total: t.endedStats, Buffers: t.buffers.Load(),
+		Failovers: maps.Clone(t.events[failedOver]),
+		Refusals:  maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened, Total: t.endedStats, Buffers: t.buffers.Load(),
 	}
 	conns := slices.Collect(maps.Keys(t.conns))
 	t.mu.Unlock()
@@ -118,6 +118,10 @@ func (t *Transport) Stats() Stats {
 			}
 		}
 	}
+	// Asking a connection can settle its reason, so the fallbacks are counted last.
+	t.mu.Lock()
+	stats.Fallbacks = maps.Clone(t.events[fellBack])
+	t.mu.Unlock()
 	if t.cfg.Mode != TCPOnly {
 		stats.Pinned, stats.Budget = t.side.Host.Pinned()
 	}

@@ -68,19 +68,6 @@ func (s *Socket) GreetingWithin(timeout time.Duration) (seen []byte, err error) 
 	return seen, err
 }
 
-// StartsWith reports whether a peer that was taken for a plain one begins with
-// words after all. Unlike [Socket.Greeting] it waits only for the first bytes,
-// which may be all that a plain peer sends.
-func StartsWith(c net.Conn, words string) (starts bool, taken []byte, err error) {
-	seen, err := peek(c, len(words), func(string) bool { return true })
-	if errors.Is(err, errNoPeek) {
-		taken = make([]byte, 4<<10)
-		n, readErr := c.Read(taken)
-		seen, taken, err = string(taken[:n]), taken[:n], readErr
-	}
-	return strings.HasPrefix(seen, words), taken, err
-}
-
 var errNoPeek = errors.New("the socket cannot be peeked at")
 
 // Send implements [Lines].

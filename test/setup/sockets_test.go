@@ -138,25 +138,25 @@ func TestFailedUpgradeLeavesTheListener(t *testing.T) {
 	assert.NoError(t, unix.Close())
 }
 
-// An exhaustedListener is out of descriptors for its first Accept.
-type exhaustedListener struct {
+// A falteringListener fails its first Accept.
+type falteringListener struct {
 	net.Listener
 	recovered atomic.Bool
 }
 
-func (l *exhaustedListener) Accept() (net.Conn, error) {
+func (l *falteringListener) Accept() (net.Conn, error) {
 	if !l.recovered.Swap(true) {
-		return nil, syscall.EMFILE
+		return nil, syscall.EPROTO
 	}
 	return l.Listener.Accept()
 }
 
 func TestAcceptPassesOnTheListenersErrorAndGoesOn(t *testing.T) {
 	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
-	l, err := r.Server.Upgrade(&exhaustedListener{Listener: rig.ListenPlain(t)})
+	l, err := r.Server.Upgrade(&falteringListener{Listener: rig.ListenPlain(t)})
 	require.NoError(t, err)
 	_, err = l.Accept()
-	require.Equal(t, syscall.EMFILE, err)
+	require.Equal(t, syscall.EPROTO, err)
 	_, err = r.Client.Dial(l.Addr().String())
 	require.NoError(t, err)
 	c, err := l.Accept()
