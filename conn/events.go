@@ -35,16 +35,27 @@ type cause struct {
 
 // record counts an event, and logs it if its cause is new.
 func (t *Transport) record(what event, why *FallbackError, peer net.Addr) {
+	isNew := t.count(what, why)
+	if isNew {
+		t.log(what, why, peer)
+	}
+}
+
+// count counts an event, and reports whether its cause is new.
+func (t *Transport) count(what event, why *FallbackError) bool {
 	key, now := cause{what, why.Reason, why.Peer}, time.Now()
 	t.mu.Lock()
+	defer t.mu.Unlock()
 	t.events[what][why.Reason]++
 	last, seen := t.lastSeen[key]
 	t.lastSeen[key] = now
-	t.mu.Unlock()
-	if t.cfg.Logger == nil || seen && now.Sub(last) < logAgainAfter {
+	return !seen || now.Sub(last) >= logAgainAfter
+}
+
+func (t *Transport) log(what event, why *FallbackError, peer net.Addr) {
+	if t.cfg.Logger == nil {
 		return
 	}
-
 	level := slog.LevelWarn
 	if what == fellBack && (why.Reason == ReasonDisabled || why.Reason == ReasonPlainPeer || why.Reason == ReasonLazy) {
 		level = slog.LevelInfo // One of the two ends chose TCP, so nothing is wrong.

@@ -65,7 +65,7 @@ func (c *plainConn) answerLateHello() error {
 		c.decide(outcome.Refusal)
 	} else {
 		c.screen.hungUp.Store(true)
-		c.why.CompareAndSwap(nil, fallback(outcome.Refusal)) // This is no fallback, and is not counted as one.
+		c.deciding.Do(func() { c.why = fallback(outcome.Refusal) }) // This is no fallback, and is not counted as one.
 	}
 	if hello.Strict && !outcome.Mismatch {
 		t.record(refused, fallback(outcome.Refusal), c.RemoteAddr())

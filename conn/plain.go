@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -19,7 +20,8 @@ type plainConn struct {
 	self connection // The application holds this: the plainConn, or a plainTCPConn around it.
 
 	// why is nil while a late hello may yet give the reason.
-	why atomic.Pointer[FallbackError]
+	why      *FallbackError
+	deciding sync.Once
 
 	writes, sent, received atomic.Int64
 	closed                 atomic.Bool
@@ -56,13 +58,13 @@ func (t *Transport) wrapSocket(socket net.Conn, seen []byte, watchFor string) *p
 
 // decide settles and counts the reason for the fallback, unless that has been done.
 func (c *plainConn) decide(refusal *handshake.Refusal) {
-	if c.why.Load() != nil {
-		return
-	}
-	why := fallback(refusal)
-	first := c.why.CompareAndSwap(nil, why)
-	if first {
-		c.t.record(fellBack, why, c.RemoteAddr())
+	isNew := false
+	c.deciding.Do(func() {
+		c.why = fallback(refusal)
+		isNew = c.t.count(fellBack, c.why)
+	})
+	if isNew {
+		c.t.log(fellBack, c.why, c.RemoteAddr()) // The logger may ask about c, so this comes after Do.
 	}
 }
 
@@ -171,9 +173,9 @@ func (c *plainConn) CloseWrite() error {
 }
 
 func (c *plainConn) Close() error {
+	c.decide(errPlainClient)
 	err := c.Conn.Close()
 	c.closed.Store(true)
-	c.decide(errPlainClient)
 	if c.screen != nil {
 		c.screen.retry.raise()
 	}
@@ -185,7 +187,7 @@ func (c *plainConn) Close() error {
 
 func (c *plainConn) info() Info {
 	c.decide(errPlainClient)
-	return Info{Fallback: c.why.Load()}
+	return Info{Fallback: c.why}
 }
 
 func (c *plainConn) stats() ConnStats {
