@@ -64,10 +64,20 @@ type arrival struct {
 // handshakeAsListener conducts the listener's handshake, and takes over socket.
 func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, messages bool) (net.Conn, error) {
 	t.keepAlive(socket)
-	a := arrival{
-		t: t, socket: socket, messages: messages, seat: seatOf(ctx), opening: handshake.NewOpening(socket, nil),
-		futile: !messages && !t.side.Strict && t.neverRDMA(),
+	opening, servesPlain := handshake.NewOpening(socket, nil), !messages && !t.side.Strict
+	if servesPlain {
+		// At a busy listener most plain clients have spoken by now, and need no timer.
+		plain, err := opening.RulesOut(wire.DiallerWord)
+		if err != nil {
+			_ = socket.Close()
+			return nil, err
+		}
+		if plain {
+			return t.newPlainConn(socket, errPlainClient, nil, "")
+		}
 	}
+
+	a := arrival{t: t, socket: socket, messages: messages, seat: seatOf(ctx), opening: opening, futile: servesPlain && t.neverRDMA()}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return a.shake(ctx, cancel) })

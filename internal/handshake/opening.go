@@ -114,6 +114,22 @@ func (o *Opening) Greeting(word string, limit time.Time) error {
 	})
 }
 
+// RulesOut reports whether what has arrived already shows that the peer does not start
+// with word. It never waits.
+func (o *Opening) RulesOut(word string) (bool, error) {
+	if ready, _ := readable(o.conn); !ready {
+		return false, nil
+	}
+	switch err := o.look(word, len(word)); {
+	case errors.Is(err, wire.ErrNotVerbline), errors.Is(err, io.EOF):
+		return true, nil
+	case errors.Is(err, errPartOfWord):
+		return false, nil
+	default:
+		return false, err
+	}
+}
+
 // Screen waits for the peer's first bytes, and reports whether they are word. Unlike
 // Greeting, it says no when a part of word is followed by silence or by the end.
 func (o *Opening) Screen(word string) (bool, error) {
