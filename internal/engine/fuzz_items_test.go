@@ -28,6 +28,7 @@ const (
 	sendItem byte = iota
 	claimPlaced
 	switchLinks
+	beginTail
 	idle
 	appReceive
 	appSend
@@ -47,6 +48,7 @@ func itemStep(tag wire.Tag, mode, size byte) step { return step{sendItem, byte(t
 type itemPlayer struct {
 	*peer
 	onSocket bool
+	inTail   bool // its items go as a tail, which never reaches its Fin
 	calls    sync.WaitGroup
 	busy     [itemActions]atomic.Bool
 	done     [itemActions]atomic.Int32 // calls that succeeded
@@ -62,7 +64,7 @@ type itemPlayer struct {
 func playItems(t *testing.T, setup byte, steps []byte, check func(*itemPlayer)) {
 	synctest.Test(t, func(t *testing.T) {
 		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE()}[setup%2]
-		p := &itemPlayer{peer: newPeer(t, profile, false, true)}
+		p := &itemPlayer{peer: newPeerWith(t, wire.Supported, profile, false, true)}
 		p.memory = must(p.pool.Get(5 * windowSize))
 		defer p.memory.Release()
 		copy(p.memory.Bytes, stream)
@@ -110,6 +112,9 @@ func (p *itemPlayer) do(s step) {
 			p.engine.Rejoin(p.newLink())
 		}
 		p.settle(time.Millisecond)
+	case beginTail:
+		p.inTail = true
+		_, _ = p.socket.Write(p.lastFin(1 << 40))
 	case idle:
 		p.catchUp(time.Duration(s[2]) * 10 * time.Millisecond)
 	default:
@@ -168,6 +173,8 @@ func (p *itemPlayer) item(tag wire.Tag, mode uint8, n int) wire.Item {
 func (p *itemPlayer) flush() {
 	for waits := 0; p.toSend.Len() > 0 && waits < 3; waits++ {
 		switch {
+		case p.inTail:
+			_, _ = p.socket.Write(p.record(wire.Tail, p.toSend.Len()))
 		case p.onSocket:
 			_, _ = p.socket.Write(p.record(wire.Data, p.toSend.Len()))
 		case p.credits.Room() > 0:
@@ -283,6 +290,7 @@ var itemScripts = [][]step{
 		itemStep(wire.Do, 5, 1), itemStep(wire.Do, 6, 0), {appRevoke}, itemStep(wire.Revoked, 0, 0), itemStep(wire.Do, 3, 1)},
 	{itemStep(wire.Open, 7, 0), {appOperate, 1, 9}, itemStep(wire.Done, 0, 0), itemStep(wire.Key, 0, 0), {appOperate, 2, 99},
 		{appOperate, 0, 9}, itemStep(wire.Revoke, 0, 0), {appEnd}},
+	{{appReceive, 1}, itemStep(wire.Begin, 1, 99), {beginTail}, itemStep(wire.Body, 0, 99), itemStep(wire.Whole, 0, 9), {appReceive, 2}},
 }
 
 func TestItemScriptsAreHonest(t *testing.T) {

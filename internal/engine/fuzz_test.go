@@ -34,6 +34,7 @@ const (
 	wait
 	breakPath
 	rejoin
+	announceTail
 	actions
 
 	hasty = 0x80 // the engine gets no time before the next step
@@ -64,10 +65,12 @@ type player struct {
 	lastErr       error
 }
 
+// play's setup has the device in its low bits, no features if 0x40 is set, and is strict with 0x80.
 func play(t *testing.T, setup byte, steps []byte, check func(*player)) {
 	synctest.Test(t, func(t *testing.T) {
-		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE(), simdev.QIB()}[setup&0x7f%3]
-		p := &player{peer: newPeer(t, profile, setup&0x80 != 0, false)}
+		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE(), simdev.QIB()}[setup&0x3f%3]
+		features := []wire.Features{wire.Supported, 0}[setup>>6&1]
+		p := &player{peer: newPeerWith(t, features, profile, setup&0x80 != 0, false)}
 		for s := range slices.Chunk(steps[:min(len(steps)/stepSize, maxSteps)*stepSize], stepSize) {
 			p.do(step(s))
 			if s[0]&hasty == 0 {
@@ -101,10 +104,13 @@ func (p *player) do(s step) {
 		p.garbled = p.garbled || op == wire.OpWritten && p.target.Size == 0
 		p.post(rdma.Send{Op: rdma.OpSend}, lie(p.frame(op, s.size()), wire.HeaderSize, op == wire.OpData))
 	case sendRecord:
-		kind := wire.Type(s[1] % 10)
-		record := lie(p.record(kind, s.size()), wire.RecordSize, kind == wire.Data)
+		kind := wire.Type(s[1] % 11)
+		record := lie(p.record(kind, s.size()), wire.RecordSize, kind == wire.Data || kind == wire.Tail)
 		p.finSent = p.finSent || kind == wire.Fin || p.garbled
 		_, _ = p.socket.Write(record) // The engine may have hung up.
+	case announceTail:
+		p.finSent = true
+		_, _ = p.socket.Write(p.lastFin(s.size()))
 	case appRead:
 		p.readSome(s.size())
 	case appWrite:
@@ -165,11 +171,17 @@ var (
 		{appWrite, 0, 3}, frameStep(wire.OpData, 1), recordStep(wire.Probe, 0), {wait, 0, 150}, recordStep(wire.Arrivals, 0),
 		fin.flip(1, wire.Closed),
 	}
+
+	// The Fin is 101 bytes ahead. A frame brings 26 of them, and the tail's pieces 5, 5, 61, 3 and 1.
+	tailing = []step{
+		frameStep(wire.OpData, 9), frameStep(wire.OpAnnounce, 255), frameStep(wire.OpWritten, 99), {announceTail, 0, 10},
+		frameStep(wire.OpData, 5), recordStep(wire.Tail, 3), {appRead, 0, 9}, recordStep(wire.Tail, 3), recordStep(wire.Tail, 11), recordStep(wire.Tail, 2), recordStep(wire.Tail, 0),
+	}
 )
 
 // Or the fuzzer would start from scripts that end at their first step.
 func TestSeedScriptsAreHonest(t *testing.T) {
-	for i, steps := range [][]step{eagerly, borrowing, lending, switching, probing} {
+	for i, steps := range [][]step{eagerly, borrowing, lending, switching, probing, tailing} {
 		for setup := range byte(3) {
 			play(t, setup, script(steps...), func(p *player) {
 				require.Equal(p, io.EOF, p.lastErr, "script %d", i)
@@ -185,6 +197,7 @@ func TestSeedScriptsAreHonest(t *testing.T) {
 func fuzz(f *testing.F, leaveOut func(step) bool, scripts ...[]step) {
 	for i, steps := range scripts {
 		f.Add(byte(0x80), script(steps...))
+		f.Add(byte(0x40), script(steps...))
 		for at, s := range steps {
 			f.Add(byte(i+at), script(slices.Replace(slices.Clone(steps), at, at+1, s.flip(byte(5*at), 0x41))...))
 		}
@@ -205,10 +218,10 @@ func (s step) liesIn(action byte) bool { return s[0]&^hasty%actions == action &&
 // FuzzFrames lies on the RDMA link only, and FuzzRecords on the TCP link only.
 // Either may say true things out of turn on both.
 func FuzzFrames(f *testing.F) {
-	fuzz(f, func(s step) bool { return s.liesIn(sendRecord) }, eagerly, borrowing, lending, switching)
+	fuzz(f, func(s step) bool { return s.liesIn(sendRecord) }, eagerly, borrowing, lending, switching, tailing)
 }
 
 func FuzzRecords(f *testing.F) {
 	closing := []step{{appWrite, 0, 9}, {appClose}, recordStep(wire.FinAck, 0)}
-	fuzz(f, func(s step) bool { return s.liesIn(sendFrame) }, switching, probing, closing)
+	fuzz(f, func(s step) bool { return s.liesIn(sendFrame) }, switching, probing, closing, tailing)
 }

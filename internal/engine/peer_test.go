@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -56,6 +57,8 @@ type peer struct {
 	pool          *buffer.Pool
 	toSend, heard bytes.Buffer
 
+	tailsAllowed bool
+
 	epoch          uint16
 	sent, received uint64
 	peerLink
@@ -80,14 +83,20 @@ func (o *owner) FailedOver(error)  { o.failovers.Add(1) }
 func (o *owner) Line([]byte) error { return nil }
 func (o *owner) Ended()            { o.ends.Add(1) }
 
+// newPeer returns a peer of the first release, with no features.
 func newPeer(t *testing.T, profile simdev.Profile, strict, messages bool) *peer {
-	p := &peer{T: t, fabric: simdev.NewFabric()}
+	return newPeerWith(t, 0, profile, strict, messages)
+}
+
+func newPeerWith(t *testing.T, features wire.Features, profile simdev.Profile, strict, messages bool) *peer {
+	p := &peer{T: t, fabric: simdev.NewFabric(), tailsAllowed: features.Has(wire.TailAtClose) && !strict}
 	p.sim = p.fabric.NewHost(profile)
 	p.host, p.own = rdma.NewHost(p.sim), rdma.NewHost(p.fabric.NewHost(profile))
 	var socket *testbed.Socket
 	p.socket, socket = testbed.Sockets(0)
 	cfg := engine.Config{
 		Socket: socket, Link: p.newLink(), Window: handshake.ByteWindow(messages), PeerWindow: peerWindow, Strict: strict,
+		Features: features, Kernel: socket,
 		EagerLimit: 4 << 10, Sweeper: new(progress.Sweeper), Owner: &p.owner, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if messages {
@@ -192,6 +201,11 @@ func (p *peer) settle(d time.Duration) {
 		switch body := p.fromSocket.Next(wire.RecordSize + int(r.Length))[wire.RecordSize:]; r.Type {
 		case wire.Data:
 			p.payload(r.Offset, body)
+		case wire.Tail:
+			require.True(p, p.tailsAllowed, "the engine sent a tail")
+			if p.pool == nil {
+				require.True(p, bytes.Equal(streamAt(r.Offset, len(body)), body), "the engine sent a wrong tail at offset %d", r.Offset)
+			}
 		case wire.Switch:
 			p.sent = r.Offset
 		}
@@ -284,6 +298,11 @@ func (p *peer) take(n int) []byte {
 	return streamAt(p.sent-uint64(n), n)
 }
 
+// lastFin returns the Fin of a Close, with n bytes of the stream still to come.
+func (p *peer) lastFin(n int) []byte {
+	return (&wire.Record{Type: wire.Fin, Flags: wire.Closed, Offset: p.sent + uint64(n), Ack: p.received}).Append(nil)
+}
+
 // record returns a truthful record.
 func (p *peer) record(kind wire.Type, n int) []byte {
 	r := wire.Record{Type: kind, Epoch: p.epoch, Offset: p.sent, Ack: p.received, Limit: p.received + peerWindow}
@@ -291,6 +310,13 @@ func (p *peer) record(kind wire.Type, n int) []byte {
 	switch kind {
 	case wire.Data:
 		body = p.take(min(n, wire.MaxBody))
+	case wire.Tail:
+		// A stream's begins with some bytes that have been sent before.
+		if p.pool == nil {
+			r.Offset -= min(r.Offset, uint64(min(n, wire.MaxBody)/2))
+		}
+		again := int(p.sent - r.Offset)
+		body = slices.Concat(streamAt(r.Offset, again), p.take(min(n, wire.MaxBody)-again))
 	case wire.Switch:
 		p.qp.Stop()
 		r.Offset, body = p.received, streamAt(0, n%2000)

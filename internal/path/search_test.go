@@ -23,6 +23,7 @@ const (
 	no
 	probed
 	arrivals
+	tail
 	hangUp
 )
 
@@ -59,6 +60,7 @@ type side struct {
 	frames         Traffic
 	hasLink        bool // The link has been attached, and not drained.
 	ended          bool
+	inTail         bool // It has sent a tail, or begun to take one.
 
 	// These are the two verdicts of the handshake under way.
 	said, heard kind
@@ -69,6 +71,8 @@ type side struct {
 // A bounds limits what may happen in one run.
 type bounds struct {
 	strict                              bool
+	tail                                bool // Side closer may close, and send all its bytes again.
+	closer                              int
 	bytes                               [2]uint8
 	failures, handshakes, ticks, aborts uint8
 }
@@ -130,6 +134,13 @@ func (w *world) end(i int) {
 	w.sides[1-i].socket.push(record{kind: hangUp})
 }
 
+func (w *world) leave(i int) {
+	w.sides[i].inTail = true
+	w.act(i, w.sides[i].path.Leave())
+}
+
+func (s *side) tailIsNext() bool { return s.socket.items[0].kind == tail }
+
 func (w *world) attach(i int) {
 	s := &w.sides[i]
 	s.hasLink, s.frames = true, Traffic{}
@@ -150,12 +161,17 @@ func (w *world) takeFrame(i int) {
 func (w *world) takeRecord(i int) {
 	s := &w.sides[i]
 	r := s.socket.pop()
-	if s.ended {
+	if s.ended || s.inTail && (r.kind == switched || r.kind == probed || r.kind == arrivals) {
 		return
 	}
 	switch r.kind {
+	case tail:
+		w.require(s.path.State() == Closed && !s.hasLink, "took a tail while a link could deliver")
+		if r.offset >= s.received {
+			w.take(i, r)
+		}
 	case data:
-		w.require(s.path.CanAttach(), "payload came over the socket while a link had the stream")
+		w.require(s.path.CanAttach() || s.inTail, "payload came over the socket while a link had the stream")
 		w.take(i, r)
 	case switched:
 		todo, err := s.path.SwitchArrived(r.epoch, uint64(r.offset), Cause{errSymptom, Symptom})
@@ -220,8 +236,21 @@ var moves = []move{
 		func(_ *world, _ int, s *side) bool { return s.hasLink && s.link.n > 0 },
 		func(w *world, i int, _ *side) { w.takeFrame(i) }},
 	{"take a record", false,
-		func(_ *world, _ int, s *side) bool { return s.socket.n > 0 },
+		func(_ *world, _ int, s *side) bool {
+			return s.socket.n > 0 && (!s.tailIsNext() || s.inTail && !s.hasLink)
+		},
 		func(w *world, i int, _ *side) { w.takeRecord(i) }},
+	{"close, and send a tail", true,
+		func(w *world, i int, s *side) bool { return w.left.tail && i == w.left.closer && !s.inTail },
+		func(w *world, i int, _ *side) {
+			w.leave(i)
+			for offset := range w.left.bytes[i] {
+				w.sides[1-i].socket.push(record{kind: tail, offset: offset})
+			}
+		}},
+	{"see a tail", false,
+		func(_ *world, _ int, s *side) bool { return s.tailIsNext() && !s.inTail },
+		func(w *world, i int, _ *side) { w.leave(i) }},
 	{"finish draining, and lose what is still on its way", false,
 		func(_ *world, _ int, s *side) bool { return s.path.State() == Draining || s.path.State() == Closing },
 		func(w *world, i int, s *side) {
@@ -292,7 +321,10 @@ func (w *world) calledSilentWrongly(i int) bool {
 // checkAtRest holds a world in which only faults are left to what the connection promises.
 func (w *world) checkAtRest() {
 	a, b := &w.sides[0], &w.sides[1]
-	if a.ended || b.ended {
+	if closer := w.left.closer; w.sides[closer].inTail {
+		w.require(w.sides[1-closer].received == w.left.bytes[closer], "a tail never arrived")
+	}
+	if a.ended || b.ended || a.inTail || b.inTail {
 		w.require(a.path.State() == Closed && b.path.State() == Closed && !a.hasLink && !b.hasLink, "ended, and kept a link")
 		return
 	}
@@ -354,6 +386,8 @@ func TestEveryInterleavingDeliversOnceAndSettles(t *testing.T) {
 		"several bytes":         {bounds{bytes: [2]uint8{3, 1}, failures: 1, handshakes: 1}, []State{StandingBy}},
 		"with probes":           {bounds{bytes: [2]uint8{0, 1}, failures: 1, handshakes: 1, ticks: 2}, []State{StandingBy}},
 		"ending at any time":    {bounds{bytes: [2]uint8{1, 0}, failures: 2, handshakes: 1, aborts: 1}, []State{StandingBy, Closing, Closed}},
+		"the dialler's tail":    {bounds{tail: true, bytes: [2]uint8{2, 1}, failures: 1, handshakes: 1}, []State{StandingBy, AwaitingOffset, Closing, Closed}},
+		"the listener's tail":   {bounds{tail: true, closer: 1, bytes: [2]uint8{1, 2}, failures: 1, handshakes: 1}, []State{StandingBy, AwaitingOffset, Closing, Closed}},
 		"strict":                {bounds{strict: true, bytes: [2]uint8{1, 1}, failures: 1, ticks: 1, aborts: 1}, []State{AwaitingOffset, Closing, Closed}},
 	} {
 		t.Run(name, func(t *testing.T) {

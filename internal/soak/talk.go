@@ -77,7 +77,7 @@ func Talk(c net.Conn, seed uint64, dialler bool, limits Limits) (int64, error) {
 	t.framed = info.RDMA || stats.Failovers > 0
 
 	err := t.run(c)
-	closeErr := closeConn(c)
+	closeErr := Close(c)
 	if err == nil && !errors.Is(closeErr, net.ErrClosed) && !t.peerLeft(closeErr) {
 		err = closeErr
 	}
@@ -141,7 +141,7 @@ func (t *talk) run(c net.Conn) error {
 	// A reader must keep the peer from stalling, and is there for Close to wake.
 	discarded := make(chan error, 1)
 	go func() { discarded <- t.in.read(t.duplex[1-t.own] - toRead) }()
-	err = errors.Join(<-written, closeConn(c))
+	err = errors.Join(<-written, Close(c))
 	if woken := <-discarded; !errors.Is(woken, net.ErrClosed) {
 		err = errors.Join(err, woken)
 	}
@@ -162,8 +162,8 @@ func (t *talk) ignoreTCPLoss(err error) error {
 	return err
 }
 
-// closeConn allows Close to give up waiting. The peer checks that all arrives.
-func closeConn(c net.Conn) error {
+// Close closes c, and allows that to give up waiting. The peer checks that all arrives.
+func Close(c net.Conn) error {
 	if err := c.Close(); !errors.Is(err, os.ErrDeadlineExceeded) {
 		return err
 	}

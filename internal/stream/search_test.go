@@ -17,11 +17,12 @@ import (
 
 // The search visits every state that two honest ends can reach while they close.
 // Records cross a socket in order. Payload crosses a link of its own, so a Fin can
-// overtake it. Each end may write one byte, and either may fail at any time.
+// overtake it. Each end may write one byte, and either may fail at any time. One that has
+// closed may send its byte again as a tail, after which the link may lose it.
 
 var errBroken = errors.New("broken")
 
-// A record is a Fin or a FinAck. Its type is 0 if there is none.
+// A record is a Fin, a FinAck or a Tail. Its type is 0 if there is none.
 type record struct {
 	kind     wire.Type
 	flags    wire.Flags
@@ -32,6 +33,7 @@ type record struct {
 type side struct {
 	ending  Ending
 	offsets eager.Window
+	carried uint64    // The socket has carried its payload up to here.
 	socket  [3]record // These are on their way to the peer, oldest first.
 }
 
@@ -108,8 +110,20 @@ var moves = []move{
 		func(t turn) bool { return !t.End.Closed() && t.window.Unread() > 0 },
 		always(func(t turn) { t.Consumed(1) })},
 	{"gets payload", false,
-		func(t turn) bool { return t.End.phase != finished && t.Received() < t.peer.offsets.Sent() },
+		func(t turn) bool { return t.linkHoldsPayload() && !t.peer.ending.InTail() },
 		func(t turn) error { return t.Arrived(1, 0, 0, 0) }},
+	{"gets payload that the peer has given up on", true,
+		func(t turn) bool { return t.linkHoldsPayload() && t.peer.ending.InTail() },
+		func(t turn) error { return t.Arrived(1, 0, 0, 0) }},
+	{"begins its tail", true,
+		func(t turn) bool { return t.End.Closed() && !t.End.Ended() && !t.End.InTail() && t.Out.Unacked() > 0 },
+		always(turn.BeginTail)},
+	{"sends its tail", false,
+		func(t turn) bool { return t.End.SendsTail() && t.tailLeft() > 0 },
+		always(func(t turn) { t.own.carried = 1; t.own.post(record{kind: wire.Tail, ack: uint8(t.Received())}) })},
+	{"leaves its tail to the kernel", true,
+		func(t turn) bool { return t.End.SendsTail() && t.tailLeft() == 0 },
+		always(turn.TailEntrusted)},
 	{"sends records", false,
 		func(t turn) bool { return t.End.RecordDue() },
 		always(turn.sendRecords)},
@@ -122,6 +136,27 @@ var moves = []move{
 	{"drains its link", false,
 		func(t turn) bool { return t.End.phase == lastArrivals },
 		always(turn.Drained)},
+}
+
+// linkHoldsPayload relies on the engine, which drains the link before it takes a tail.
+func (t turn) linkHoldsPayload() bool {
+	return t.End.phase != finished && t.End.tail != takingTail && t.Received() < t.peer.offsets.Sent()
+}
+
+func (t turn) tailLeft() int {
+	_, n := t.Out.TailFrom(t.own.carried)
+	return n
+}
+
+func (t turn) getTail(ack uint64) error {
+	if err := t.TailArrived(); err != nil {
+		return err
+	}
+	unseen, err := t.Unseen(0, []byte{1})
+	if err != nil {
+		return err
+	}
+	return t.Arrived(len(unseen), 0, ack, 0)
 }
 
 func (t turn) enabledMoves() []*move {
@@ -148,6 +183,9 @@ func (t turn) getRecord() error {
 	socket := &t.peer.socket
 	r := socket[0]
 	*socket = [3]record{socket[1], socket[2]}
+	if r.kind == wire.Tail {
+		return t.getTail(uint64(r.ack))
+	}
 	if err := t.Arrived(0, 0, uint64(r.ack), 0); err != nil {
 		return err
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/soak"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wire"
 )
 
 var (
@@ -106,6 +107,7 @@ func randomBubble(t *testing.T, clock *rig.Clock, r *rand.Rand) (*rig.Bubble, si
 	profile := oneOf(r, simdev.MLX5, simdev.QedrRoCE, simdev.QedrIWARP, simdev.QIB, simdev.IRDMA, simdev.CXGB4)()
 	profile.GrantedQPWR = oneOf(r, 0, 0, 4, 8)
 	b := clock.NewBubble(t, rig.NewFabric(t), profile, config(), config())
+	b.Server.Lack(oneOf(r, 0, 0, 0, wire.TailAtClose))
 	b.TCPLatency = clock.Scale(oneOf(r, 0, hop, 20*time.Millisecond))
 	b.Fabric.SetRetryTime(clock.Scale(oneOf(r, 50*time.Millisecond, 4*time.Second)))
 	link := oneOf(r, simdev.Link{}, simdev.Link{Latency: hop, Jitter: hop}, simdev.Link{Latency: clock.Scale(5 * time.Millisecond), BitsPerSecond: 1e7})

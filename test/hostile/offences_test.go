@@ -64,8 +64,10 @@ func deviceServer(t *testing.T, device string, cfg conn.Config) *testServer {
 func (s *testServer) greet() *rogue { return newRogue(s.T, s.rogueHost, s.device, s.dial()) }
 
 // admit returns a rogue that has behaved so far, and the server's end of it.
-func (s *testServer) admit() (*rogue, net.Conn) {
-	r := s.greet().join()
+func (s *testServer) admit() (*rogue, net.Conn) { return s.accept(s.greet()) }
+
+func (s *testServer) accept(r *rogue) (*rogue, net.Conn) {
+	r.join()
 	victim, err := s.listener.Accept()
 	require.NoError(s, err)
 	s.Cleanup(func() { victim.Close() })
@@ -244,6 +246,8 @@ var attacks = []struct {
 	{"stale key", useStaleKeys},
 	{"another's key", useAnothersKey},
 	{"deaf", askAndNeverListen},
+	{"tails", sendFalseTails},
+	{"write after a tail", writeAfterATail},
 }
 
 func TestRoguesHarmNobodyElse(t *testing.T) {

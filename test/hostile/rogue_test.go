@@ -55,6 +55,11 @@ type rogue struct {
 
 // newRogue takes over socket, and gets as far as the listener's offer.
 func newRogue(tb testing.TB, host *rdma.Host, device string, socket net.Conn) *rogue {
+	return newRogueWith(tb, wire.Terms{Version: wire.Version, Window: MiB}, host, device, socket)
+}
+
+// newRogueWith is newRogue with the given terms.
+func newRogueWith(tb testing.TB, terms wire.Terms, host *rdma.Host, device string, socket net.Conn) *rogue {
 	ctx, cancel := context.WithTimeout(context.Background(), testbed.Patience)
 	r := &rogue{
 		TB: tb, ctx: ctx, host: host, options: rdma.Options{Selector: rdma.Selector{Device: device}},
@@ -71,7 +76,7 @@ func newRogue(tb testing.TB, host *rdma.Host, device string, socket net.Conn) *r
 	require.NoError(tb, socket.SetDeadline(time.Now().Add(testbed.Patience)))
 
 	r.sendLine(wire.Line{Hello: &wire.Hello{
-		Terms: wire.Terms{Version: wire.Version, Window: MiB}, Kind: wire.KindStream, From: handshake.AddrPort(socket.LocalAddr()),
+		Terms: terms, Kind: wire.KindStream, From: handshake.AddrPort(socket.LocalAddr()),
 	}})
 	r.offer = r.receiveLine().Offer
 	require.NotEmpty(tb, r.offer.Endpoints, "%+v", r.offer.Refusal)

@@ -36,7 +36,7 @@ type deviceSoak struct {
 	peerLinked chan struct{}
 	peerDone   chan struct{}
 
-	conversations, onRDMA, bytes atomic.Int64
+	conversations, onRDMA, tails, bytes atomic.Int64
 }
 
 func newDeviceSoak(o options, index int, logger *log.Logger, fail func(error)) *deviceSoak {
@@ -89,6 +89,7 @@ func (s *deviceSoak) run(ctx context.Context) {
 	defer stop()
 	var jobs sync.WaitGroup
 	jobs.Go(func() { s.causeFaults(running, s.rand(0)) })
+	jobs.Go(func() { s.bidFarewells(ctx, running, s.rand(1+s.conns)) })
 	for job := range s.conns {
 		jobs.Go(func() {
 			for r := s.rand(1 + job); running.Err() == nil; {
@@ -121,9 +122,9 @@ func (s *deviceSoak) report(line *lifeline) {
 	stats := s.transports[0].Stats()
 	s.mu.Unlock()
 	own, _ := conn.StatsOf(line.conn)
-	s.log.Printf("%s: %d conversations dialled, %d on RDMA; %d MiB checked; served: %d MiB eagerly, %d by rendezvous, %d by TCP, fallbacks %v, failovers %v; "+
+	s.log.Printf("%s: %d conversations dialled, %d on RDMA; %d tails to a frozen peer; %d MiB checked; served: %d MiB eagerly, %d by rendezvous, %d by TCP, fallbacks %v, failovers %v; "+
 		"the lifeline has failed over %d times; %d KiB pinned",
-		s.device, s.conversations.Load(), s.onRDMA.Load(), s.bytes.Load()>>20, stats.Total.Eager.Bytes>>20,
+		s.device, s.conversations.Load(), s.onRDMA.Load(), s.tails.Load(), s.bytes.Load()>>20, stats.Total.Eager.Bytes>>20,
 		stats.Total.Rendezvous.Bytes>>20, stats.Total.TCP.Bytes>>20, stats.Fallbacks, stats.Failovers, own.Failovers, stats.Pinned>>10)
 }
 
@@ -226,7 +227,12 @@ func (s *deviceSoak) answer(c net.Conn) {
 	}
 	s.served.Add(1)
 	defer s.served.Done()
-	if _, err := c.Write([]byte{1}); s.check(err) {
+	_, err := c.Write([]byte{1})
+	switch {
+	case !s.check(err):
+	case seed == farewellSeed:
+		s.check(s.answerFarewell(c))
+	default:
 		s.check(s.talk(c, seed, false))
 	}
 }

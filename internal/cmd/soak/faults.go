@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"os/exec"
 	"sync"
 	"time"
@@ -25,8 +24,7 @@ func (s *deviceSoak) causeFaults(ctx context.Context, r *rand.Rand) {
 	// Short outages cause no failover, and long ones outlast the first attempt to return.
 	upTo := func(most time.Duration) time.Duration { return time.Duration(r.Int64N(int64(most)) + 1) }
 	for sleep(ctx, upTo(s.calm)) {
-		freeze := testbed.Fault{Name: "freeze", Mend: ":",
-			Cause: fmt.Sprintf("kill -STOP %d; sleep %.2f; kill -CONT %[1]d", os.Getpid(), upTo(s.calm/10+1).Seconds())}
+		freeze := testbed.Fault{Name: "freeze", Mend: ":", Cause: freezeScript(upTo(s.calm/10 + 1))}
 		drop := link.Drop(s.port + 1)
 		fault := []testbed.Fault{drop, drop, link.Remove(), link.Remove(), link.Lose(), freeze}[r.IntN(6)]
 		if !s.check(s.inflict(ctx, fault, upTo(s.calm/5+1), fault == link.Remove())) {
