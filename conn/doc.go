@@ -10,9 +10,11 @@
 // with other settings, such as [RequireRDMA].
 //
 // Beyond [net.Conn], every connection is an [io.ReaderFrom] and an [io.WriterTo],
-// and has the CloseWrite method of [net.TCPConn]. On RDMA, Close returns once the
-// peer's library holds all that was written, so a program may exit right after
-// it. If the peer stalls for a second, Close returns an error instead.
+// and has the CloseWrite method of [net.TCPConn]. A program may exit right after
+// Close. On RDMA, Close waits a few milliseconds for the peer to acknowledge what
+// was written, and then leaves the rest to the kernel, as on TCP. If the socket has
+// no room for that, or under [RequireRDMA], it waits for the peer instead, and
+// returns an error if that stalls for a second.
 // A program that exits without Close may lose its last writes.
 //
 // [Transport.DialMessages] and [Transport.ListenMessages] give a [MessageConn]

@@ -210,8 +210,8 @@ func (c *MessageConn) receive(ctx context.Context, choose engine.Chooser) (size 
 }
 
 // Close waits up to a second for one-sided operations, and then closes as a stream
-// does: it wakes every caller, and returns once the peer's library holds every
-// message that was sent. It revokes the connection's windows.
+// does: it wakes every caller, and returns once the peer's library or this host's
+// kernel holds every message that was sent. It revokes the connection's windows.
 func (c *MessageConn) Close() error { return c.s.Close() }
 
 // Info says what carries the connection now.

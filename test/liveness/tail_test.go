@@ -295,3 +295,58 @@ func TestNoWriteLandsInABodyThatATailHasCompleted(t *testing.T) {
 		assert.GreaterOrEqual(b, client.Stats().TCP.Bytes, int64(size))
 	})
 }
+
+// A slowKernel cannot vouch for a socket's bytes before a certain time.
+type slowKernel struct {
+	*testbed.Socket
+	safeAt *time.Time
+}
+
+func (k slowKernel) Entrust() bool { return !time.Now().Before(*k.safeAt) }
+
+func TestCloseWaitsUntilTheKernelCanVouchForTheTail(t *testing.T) {
+	for _, after := range []time.Duration{100 * time.Millisecond, time.Hour} {
+		rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+			own, accepted := b.Sockets.Dial(0)
+			b.Server.Sockets = append(b.Server.Sockets, accepted)
+			var safeAt time.Time
+			client, err := b.Client.DialOver(b.Context(), slowKernel{own, &safeAt})
+			require.NoError(b, err)
+			server, err := b.Listener.Accept()
+			require.NoError(b, err)
+			rig.RequireRDMA(b, client, server)
+
+			freeze(b.Server)
+			safeAt = time.Now().Add(after)
+			require.NoError(b, testbed.Send(client, 1, 1000, 1000))
+			if after < time.Second {
+				assert.InDelta(b, after, timeClose(b, client), float64(10*time.Millisecond))
+			} else {
+				assert.ErrorIs(b, client.Close(), os.ErrDeadlineExceeded)
+			}
+			b.Server.Pause(false)
+			require.NoError(b, readToEnd(server, 1000))
+		})
+	}
+}
+
+// A proxiedSocket has another address than its peer sees.
+type proxiedSocket struct{ *testbed.Socket }
+
+func (proxiedSocket) LocalAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: 99} }
+
+func TestNoTailIsLeftWithAProxy(t *testing.T) {
+	for closer := range 2 {
+		rig.InBubble(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}, func(b *rig.Bubble) {
+			r := b.Messages()
+			own, accepted := testbed.Sockets(0)
+			client, server, err := r.PairOver(proxiedSocket{own}, accepted)
+			require.NoError(b, err)
+			c, peer := []*conn.MessageConn{client, server}[closer], []*testbed.Socket{accepted, own}[closer]
+			peer.Pause(true)
+			defer peer.Pause(false)
+			require.NoError(b, c.Send(r.Ctx, []byte("last")))
+			assert.ErrorIs(b, c.Close(), os.ErrDeadlineExceeded)
+		})
+	}
+}
