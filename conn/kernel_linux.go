@@ -34,7 +34,7 @@ func ignoreInput(fd int) error {
 	for {
 		n, _, err := unix.Recvfrom(fd, unread[:], unix.MSG_DONTWAIT|unix.MSG_TRUNC)
 		switch {
-		case err == unix.EAGAIN || err == nil && n == 0: //nolint:errorlint // It is a bare errno.
+		case err == unix.EAGAIN || err == nil && n == 0:
 			return nil
 		case err != nil:
 			return err
