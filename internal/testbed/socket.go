@@ -180,12 +180,17 @@ func NewSocketListener() *SocketListener {
 // Dial returns a new connection, and the end that Accept has returned.
 func (l *SocketListener) Dial(latency time.Duration) (own, accepted *Socket) {
 	own, accepted = Sockets(latency)
+	l.Queue(accepted)
+	return own, accepted
+}
+
+// Queue waits until Accept has returned the socket, or closes it if the listener is closed.
+func (l *SocketListener) Queue(accepted *Socket) {
 	select {
 	case l.dialled <- accepted:
 	case <-l.closed:
 		_ = accepted.Close()
 	}
-	return own, accepted
 }
 
 // Accept implements [net.Listener].

@@ -1,0 +1,68 @@
+package rig
+
+import (
+	"context"
+	"net"
+	"sync"
+
+	"github.com/verbline/verbline/internal/testbed"
+)
+
+// A Network joins a bubble's processes to a listener, for tests of whole dials. As with
+// the kernel's TCP, a dial connects at once, whether or not the server is running.
+type Network struct {
+	b *Bubble
+
+	mu       sync.Mutex
+	listener *testbed.SocketListener
+	accepted []*testbed.Socket
+	paused   bool
+}
+
+// NewNetwork leads the dials of the given processes to the bubble's listener.
+func (b *Bubble) NewNetwork(clients ...*Process) *Network {
+	n := &Network{b: b, listener: b.Sockets}
+	for _, p := range clients {
+		hooks.SetSockets(p.Transport, n.connect)
+	}
+	return n
+}
+
+func (n *Network) connect(ctx context.Context) (net.Conn, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	own, accepted := testbed.Sockets(n.b.TCPLatency)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	accepted.Pause(n.paused)
+	n.accepted = append(n.accepted, accepted)
+	go n.listener.Queue(accepted)
+	return n.b.Clock.patient(own), nil
+}
+
+// Replace leads later dials to a new listener, which it returns.
+func (n *Network) Replace() *testbed.SocketListener {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.listener = testbed.NewSocketListener()
+	return n.listener
+}
+
+// PauseServer is [Process.Pause] for the server, and for the sockets that it has yet to accept.
+func (n *Network) PauseServer(on bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.paused = on
+	n.b.Server.Pause(on)
+	for _, s := range n.accepted {
+		s.Pause(on)
+	}
+}
+
+// Sockets counts the TCP connections that dials have made.
+func (n *Network) Sockets() int {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return len(n.accepted)
+}

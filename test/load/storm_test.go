@@ -1,0 +1,97 @@
+package load
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
+)
+
+const (
+	card       = time.Millisecond // A card's firmware takes about this long for a queue pair.
+	loadedHost = 40 * time.Millisecond
+)
+
+func TestStormOnACardGetsRDMAAtItsDials(t *testing.T) {
+	inService(t, card, conn.Config{}, conn.Config{}, func(s *service) {
+		conns := s.dialAll(1000, 0, 0, s.Client)
+		rig.RequireRDMA(s, conns...)
+		s.requireAllOnRDMA(0, conns)
+		assert.LessOrEqual(s, s.Client.Sim.Count("NewQP"), 1000+1, "one for each connection, and the device's probe")
+	})
+}
+
+func TestStormThatOutlastsItsDialsEndsOnRDMA(t *testing.T) {
+	for _, clients := range []int{1, 100} {
+		for _, deadline := range []time.Duration{0, 200 * time.Millisecond, 3 * time.Second} {
+			t.Run(fmt.Sprintf("%d clients/deadline %v", clients, deadline), func(t *testing.T) {
+				t.Parallel()
+				inService(t, loadedHost, conn.Config{}, conn.Config{}, func(s *service) {
+					from := s.moreClients(clients, conn.Config{})
+					conns := s.dialAll(300, 0, deadline, from...)
+					s.echoAll(conns)
+					require.Positive(s, s.Server.Stats().WaitingConns)
+					s.requireAllOnRDMA(30*time.Second, conns)
+
+					reasons := s.Server.Stats().Fallbacks
+					for _, p := range from {
+						maps.Copy(reasons, p.Stats().Fallbacks)
+					}
+					assert.Equal(s, []conn.Reason{conn.ReasonOverload}, slices.Collect(maps.Keys(reasons)))
+					stats := s.Server.Stats()
+					assert.EqualValues(s, 300, stats.RDMAOpened+stats.Total.MovesToRDMA)
+				})
+			})
+		}
+	}
+}
+
+// moreClients returns n processes that dial the server.
+func (s *service) moreClients(n int, cfg conn.Config) []*rig.Process {
+	from := []*rig.Process{s.Client}
+	for len(from) < n {
+		from = append(from, s.NewProcess(cfg))
+	}
+	s.Network = s.NewNetwork(from...)
+	return from
+}
+
+func TestStormThatRequiresRDMAWaitsItsTurn(t *testing.T) {
+	for name, cfg := range map[string][2]conn.Config{"on the client": {0: rig.Strict}, "on the server": {1: rig.Strict}} {
+		for _, clients := range []int{1, 150} {
+			t.Run(fmt.Sprintf("%s/%d clients", name, clients), func(t *testing.T) {
+				t.Parallel()
+				inService(t, loadedHost, cfg[0], cfg[1], func(s *service) {
+					conns := s.dialAll(450, 0, 0, s.moreClients(clients, cfg[0])...)
+					rig.RequireRDMA(s, conns...)
+					s.requireAllOnRDMA(0, conns)
+				})
+			})
+		}
+	}
+}
+
+func TestLostRequestIsSentAgain(t *testing.T) {
+	for lost, within := range map[int]time.Duration{1: 600 * time.Millisecond, 2: 1600 * time.Millisecond} {
+		inService(t, card, rig.Strict, conn.Config{}, func(s *service) {
+			s.Client.Sim.LoseConnectRequests(lost)
+			s.requireAllOnRDMA(0, s.dialAll(1, 0, within, s.Client))
+			assert.Equal(s, 1, s.Client.Sim.Live().QPs)
+		})
+	}
+}
+
+func TestSlowListenerIsNotHarmedByARepeatedRequest(t *testing.T) {
+	inService(t, 400*time.Millisecond, rig.Strict, conn.Config{}, func(s *service) {
+		s.requireAllOnRDMA(0, s.dialAll(1, 0, 0, s.Client))
+		assert.Equal(s, 2, s.Client.Sim.Count("Connect"))
+		assert.Equal(s, 1, s.Client.Sim.Live().QPs)
+	})
+}
