@@ -88,7 +88,7 @@ type Config struct {
 	Logger *slog.Logger
 
 	// LazyRDMA begins connections on TCP, and moves each to RDMA once it has carried
-	// 1 MiB or 200 writes, counting both directions. Until then it pins nothing and has
+	// 1 MiB or 200 transfers, counting both directions. Until then it pins nothing and has
 	// no queue pair. Either end may set it. It has no effect if either has RequireRDMA,
 	// or if the peer's release cannot move a connection later.
 	LazyRDMA bool

@@ -134,8 +134,11 @@ func (d *dial) await(ctx context.Context, n *negotiation) (net.Conn, error) {
 		case <-ctx.Done():
 		}
 		if !errors.Is(ctx.Err(), context.Canceled) {
-			if h, ok := n.handOver(); ok && !d.messages {
-				return newPendingStream(n, h.local)
+			switch socket, terms, ok := n.handOver(); {
+			case ok && d.messages:
+				return d.t.admit(newPendingMessages(n, socket, terms))
+			case ok:
+				return newPendingStream(n, socket.LocalAddr())
 			}
 		}
 		if ctx.Err() != nil {

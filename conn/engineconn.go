@@ -15,6 +15,7 @@ import (
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/wire"
 )
 
 // An engineConn is a net.Conn on an engine. A [MessageConn] uses one for all but moving
@@ -24,9 +25,12 @@ type engineConn struct {
 	t      *Transport
 	socket net.Conn
 	role
-	strict     bool           // One end or the other has RequireRDMA.
-	fellBack   *FallbackError // It is set for a connection that began on TCP.
-	maxMessage int            // Both ends take a body of this size.
+	strict     bool // One end or the other has RequireRDMA.
+	maxMessage int  // Both ends take a body of this size.
+
+	// A message connection is pending if its dial has returned before the handshake's end.
+	pending       atomic.Bool
+	stopHandshake func()
 
 	closing sync.Once
 	closed  atomic.Bool
@@ -42,34 +46,50 @@ type engineConn struct {
 type role struct{ dialler, messages bool }
 
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
-	s := &engineConn{
-		t: t, socket: socket, role: r, strict: t.side.Strict || outcome.Peer.Strict,
-		started: make(chan struct{}),
-	}
-	s.rejoiner.init(s, outcome)
-	s.ctx, s.ended = context.WithCancel(context.Background())
-	s.holders.Store(2)
-	t.busy.Add(1)
-	if outcome.Link != nil {
-		t.limitSilence(socket, true)
-	} else {
-		s.fellBack = fallback(outcome.Refusal)
-		t.record(fellBack, s.fellBack, socket.RemoteAddr())
-	}
-
-	cfg := engine.Config{
-		Socket: socket, Link: outcome.Link, Window: handshake.ByteWindow(r.messages), PeerWindow: outcome.Peer.Window,
-		Features: outcome.Features, Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper,
-		Owner: (*engineOwner)(s), Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
-	}
-	if r.messages {
-		s.maxMessage = int(min(int64(t.cfg.MaxMessage), outcome.Peer.MaxMessage))
-		cfg.Messages = &message.Config{Pool: t.pool, MaxMessage: t.cfg.MaxMessage, EagerLimit: t.cfg.EagerLimit}
-	}
-	s.engine = engine.New(cfg)
-	close(s.started)
+	s, cfg := prepareEngineConn(t, socket, outcome.Peer, r)
+	cfg.Link, cfg.Features = outcome.Link, outcome.Features
+	s.noteHandshake(outcome)
+	s.startEngine(cfg)
 	s.rejoiner.begin(outcome)
 	return s
+}
+
+// prepareEngineConn returns a connection, and the Config of the engine that it needs.
+func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (*engineConn, engine.Config) {
+	s := &engineConn{t: t, socket: socket, role: r, strict: t.side.Strict || peer.Strict, started: make(chan struct{})}
+	s.rejoiner.s, s.rejoiner.inbox = s, handshake.NewInbox(r.dialler)
+	s.ctx, s.ended = context.WithCancel(context.Background())
+	s.holders.Store(2)
+	cfg := engine.Config{
+		Socket: socket, Window: handshake.ByteWindow(r.messages), PeerWindow: peer.Window,
+		Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Owner: (*engineOwner)(s),
+		Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
+	}
+	if r.dialler {
+		cfg.Busy = s.rejoiner.provedBusy
+	}
+	if r.messages {
+		s.maxMessage = int(min(int64(t.cfg.MaxMessage), peer.MaxMessage))
+		cfg.Messages = &message.Config{Pool: t.pool, MaxMessage: t.cfg.MaxMessage, EagerLimit: t.cfg.EagerLimit}
+	}
+	return s, cfg
+}
+
+// noteHandshake takes in the first handshake's outcome, before the engine acts on it.
+func (s *engineConn) noteHandshake(outcome handshake.Outcome) {
+	s.rejoiner.note(outcome)
+	if outcome.Link == nil {
+		s.t.record(fellBack, fallback(outcome.Refusal), s.RemoteAddr())
+		return
+	}
+	s.t.limitSilence(s.socket, true)
+	s.t.rdmaOpened.Add(1)
+}
+
+func (s *engineConn) startEngine(cfg engine.Config) {
+	s.t.busy.Add(1)
+	s.engine = engine.New(cfg)
+	close(s.started)
 }
 
 func (s *engineConn) Read(p []byte) (int, error) {
@@ -161,19 +181,18 @@ func (s *engineConn) info() Info {
 	if onLink {
 		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
 	}
-	if cause != nil {
-		return Info{Fallback: fallback(cause)}
+	if cause == nil {
+		cause = s.rejoiner.lastFailure() // It has never had a link.
 	}
-	if latest := s.rejoiner.lastFailure(); latest != nil {
-		return Info{Fallback: fallback(latest)}
-	}
-	return Info{Fallback: s.fellBack}
+	return Info{Fallback: fallback(cause)}
 }
 
-func (s *engineConn) awaitsRDMA() bool { return s.rejoiner.wanted.Load() && s.isLive() }
+func (s *engineConn) awaitsRDMA() bool {
+	return (s.rejoiner.wanted.Load() || s.pending.Load()) && s.ctx.Err() == nil
+}
 
-// isLive reports whether the engine still has its socket.
-func (s *engineConn) isLive() bool { return s.ctx.Err() == nil }
+// isLive reports whether the peer has answered, and the engine still has its socket.
+func (s *engineConn) isLive() bool { return !s.pending.Load() && s.ctx.Err() == nil }
 
 func (s *engineConn) stats() ConnStats {
 	stats := s.engine.Stats()
@@ -189,7 +208,12 @@ func (s *engineConn) isClosed() bool { return s.closed.Load() }
 
 func (s *engineConn) mayUseTCP() bool { return !s.strict }
 
-func (s *engineConn) abort() { s.engine.Abort() }
+func (s *engineConn) abort() {
+	s.engine.Abort()
+	if s.pending.Load() {
+		s.stopHandshake()
+	}
+}
 
 // readError is opError, except that it leaves io.EOF bare.
 func readError(c net.Conn, op string, err error) error {

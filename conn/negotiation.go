@@ -126,15 +126,9 @@ func (n *negotiation) abandon() {
 	}
 }
 
-// A handOver is what a connection is built on when its dial returns early.
-type handOver struct {
-	local  net.Addr
-	socket net.Conn // A message connection keeps to this socket, and assumes these terms.
-	terms  wire.Terms
-}
-
-// handOver reports false if the dial must wait for the negotiation to end.
-func (n *negotiation) handOver() (handOver, bool) {
+// handOver reports whether the dial may return before the negotiation ends. A message
+// connection is then built on the socket and the terms, and so must keep to both.
+func (n *negotiation) handOver() (socket net.Conn, terms wire.Terms, ok bool) {
 	last, known := n.t.servers.lastAnswer(n.address)
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -142,10 +136,10 @@ func (n *negotiation) handOver() (handOver, bool) {
 		last.terms, known = *n.terms, true
 	}
 	if n.t.side.Strict || last.terms.Strict || n.messages && (!known || n.dropped) {
-		return handOver{}, false
+		return nil, wire.Terms{}, false
 	}
 	n.final = n.messages
-	return handOver{n.socket.LocalAddr(), n.socket, last.terms}, true
+	return n.socket, last.terms, true
 }
 
 // run conducts the handshake, on as many sockets as it takes.

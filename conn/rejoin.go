@@ -35,10 +35,12 @@ const (
 	afterBackOff delay = true
 )
 
-// init comes before the engine starts, which may pass on a line at once.
-func (r *rejoiner) init(s *engineConn, first handshake.Outcome) {
-	r.s, r.inbox = s, handshake.NewInbox(s.dialler)
-	r.lazy.Store(first.Late && first.Refusal.Code == handshake.Lazy)
+// note takes in the first handshake before the engine can pass on a line.
+func (r *rejoiner) note(first handshake.Outcome) {
+	if first.Link == nil {
+		r.refusal.Store(first.Refusal)
+		r.lazy.Store(first.Late && first.Refusal.Code == handshake.Lazy)
+	}
 }
 
 // begin follows up the connection's first handshake.
@@ -65,7 +67,7 @@ func (r *rejoiner) lineArrived(line []byte) error {
 	return r.inbox.Line(line)
 }
 
-// lastFailure returns why the latest attempt that stands for this connection failed, or nil.
+// lastFailure returns why the latest attempt that stands for this connection failed.
 func (r *rejoiner) lastFailure() *handshake.Refusal {
 	if retry := r.retry.Load(); retry != nil {
 		if shared := retry.LastFailure(); shared != nil {

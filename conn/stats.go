@@ -100,7 +100,7 @@ func (t *Transport) Stats() Stats {
 	t.mu.Lock()
 	stats := Stats{
 		Failovers: maps.Clone(t.events[failedOver]),
-		Refusals:  maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened, Total: t.endedStats, Buffers: t.buffers.Load(),
+		Refusals:  maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened.Load(), Total: t.endedStats, Buffers: t.buffers.Load(),
 	}
 	conns := slices.Collect(maps.Keys(t.conns))
 	t.mu.Unlock()

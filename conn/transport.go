@@ -31,6 +31,8 @@ type Transport struct {
 	pool    *buffer.Pool
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
+	rdmaOpened atomic.Int64
+
 	dialSocket func(*net.Dialer, context.Context, string, string) (net.Conn, error)
 	greeting   pace.Queue
 	servers    knownServers
@@ -43,7 +45,6 @@ type Transport struct {
 	conns      map[connection]struct{}
 	listeners  map[*listener]struct{}
 	endedStats ConnStats // It adds up the connections that have ended.
-	rdmaOpened int64
 	events     [eventCount]map[Reason]int64
 	lastSeen   map[cause]time.Time
 }
@@ -148,9 +149,6 @@ func (t *Transport) track(c connection) bool {
 		return false
 	}
 	t.conns[c] = struct{}{}
-	if s, framed := c.(*engineConn); framed && s.fellBack == nil {
-		t.rdmaOpened++
-	}
 	return true
 }
 

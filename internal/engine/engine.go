@@ -18,6 +18,10 @@ type Config struct {
 	Socket net.Conn
 	Link   link.Polled // Without one, the socket carries the payload.
 
+	// Pending is set if the handshake is still using the socket. Calls work, but nothing
+	// is sent or received until [Engine.Begin].
+	Pending bool
+
 	Window, PeerWindow int // These are the two sides' byte windows.
 	Features           wire.Features
 	Strict             bool // The connection fails rather than carry payload on the socket.
@@ -29,6 +33,10 @@ type Config struct {
 	Spin    progress.SpinPolicy
 	Sweeper *progress.Sweeper
 	Owner   Owner
+
+	// Busy, which may be nil, is called once the socket has carried enough to make a polled
+	// link worth its cost. No lock is held.
+	Busy func()
 
 	// Vanished, which may be nil, reports whether the peer's host has ignored the
 	// socket for too long.
@@ -118,7 +126,11 @@ func New(cfg Config) *Engine {
 
 	e.mu.Lock()
 	defer e.unlock()
-	e.startWorker(e.readSocket)
+	if cfg.Pending {
+		e.holdSocket()
+	} else {
+		e.startWorker(e.readSocket)
+	}
 	if cfg.Link != nil {
 		e.attach(cfg.Link)
 	}

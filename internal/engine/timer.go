@@ -53,6 +53,7 @@ func (e *Engine) tick() {
 	e.timer.arranged = 0
 	e.due.Take(due.Tick)
 	e.stream.Tick()
+	e.announceIfBusy()
 	now := time.Now()
 	if acked := e.stream.Out.Acked(); acked != e.timer.acked {
 		e.timer.acked, e.timer.ackedAt = acked, now

@@ -115,7 +115,7 @@ func (d *dial) try(endpoint wire.Endpoint, last bool) error {
 		send = r.once // On iWARP, TCP does the repeating, and a dead path is probed again anyway.
 	}
 	result := send(ctx)
-	d.link = result.link
+	d.link, d.timedOut = result.link, d.timedOut || errors.Is(ctx.Err(), context.DeadlineExceeded)
 	if result.sent {
 		d.via = addr
 	}

@@ -120,14 +120,15 @@ type dial struct {
 	*Side
 	Call
 	*attempt
-	server  *server
-	offer   *wire.Offer
-	options rdma.Options
-	began   time.Time
-	queued  bool                    // It had to wait for its turn.
-	allowed time.Duration           // The steps on RDMA were given this long.
-	via     netip.Addr              // This is the last address that was given time to answer.
-	tried   map[netip.Addr]*Refusal // It holds each path's result, which is nil if the path works.
+	server   *server
+	offer    *wire.Offer
+	options  rdma.Options
+	began    time.Time
+	timedOut bool                    // An endpoint used up its share of the time.
+	queued   bool                    // It had to wait for its turn.
+	allowed  time.Duration           // The steps on RDMA were given this long.
+	via      netip.Addr              // This is the last address that was given time to answer.
+	tried    map[netip.Addr]*Refusal // It holds each path's result, which is nil if the path works.
 }
 
 func (d *dial) run() error {
@@ -163,7 +164,7 @@ func (d *dial) run() error {
 func (d *dial) setUpInTime() error {
 	lift := d.limit(d.allowed)
 	err := d.setUp()
-	timedOut := errors.Is(d.ctx.Err(), context.DeadlineExceeded)
+	timedOut := d.timedOut || errors.Is(d.ctx.Err(), context.DeadlineExceeded)
 	lift()
 	if err != nil && timedOut && Classify(err).Code == Path {
 		return d.explainTimeout(err)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/verbline/verbline/internal/testbed"
 )
@@ -17,6 +18,7 @@ type Network struct {
 	listener *testbed.SocketListener
 	accepted []*testbed.Socket
 	paused   bool
+	delay    time.Duration
 }
 
 // NewNetwork leads the dials of the given processes to the bubble's listener.
@@ -32,13 +34,21 @@ func (n *Network) connect(ctx context.Context) (net.Conn, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	own, accepted := testbed.Sockets(n.b.TCPLatency)
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	own, accepted := testbed.Sockets(n.b.TCPLatency + n.delay)
+	n.delay = 0
 	accepted.Pause(n.paused)
 	n.accepted = append(n.accepted, accepted)
 	go n.listener.Queue(accepted)
-	return n.b.Clock.patient(own), nil
+	return n.b.Clock.patient(testbed.HalfClosable{Socket: own}), nil
+}
+
+// DelayNext adds to the latency of the next socket.
+func (n *Network) DelayNext(by time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.delay = by
 }
 
 // Replace leads later dials to a new listener, which it returns.

@@ -132,6 +132,15 @@ func (s *Socket) Close() error {
 	return nil
 }
 
+// A HalfClosable is a Socket with CloseWrite.
+type HalfClosable struct{ *Socket }
+
+// CloseWrite lets the peer read what was written, and then [io.EOF].
+func (s HalfClosable) CloseWrite() error {
+	s.change(func() { s.peer.arriving = append(s.peer.arriving, segment{due: time.Now().Add(s.latency)}) })
+	return nil
+}
+
 // Pause holds up this end's reads and writes, as if its process had been stopped.
 func (s *Socket) Pause(on bool) { s.change(func() { s.paused = on }) }
 

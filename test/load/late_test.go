@@ -144,7 +144,7 @@ func TestProbeOutlivesTheConnectionThatMakesIt(t *testing.T) {
 
 func TestLastingReasonLeavesTheBareSocket(t *testing.T) {
 	elsewhere := conn.Config{Networks: []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}}
-	mlx5, lazy := rig.Devices(simdev.MLX5()), conn.Config{LazyRDMA: true}
+	mlx5 := rig.Devices(simdev.MLX5())
 	for name, r := range map[string]*rig.Rig{
 		"a TCPOnly server":            rig.SimulateHosts(t, mlx5, mlx5, lazy, conn.Config{Mode: conn.TCPOnly}),
 		"a server with no device":     rig.SimulateHosts(t, mlx5, nil, lazy, lazy),

@@ -1,10 +1,12 @@
 package load
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
@@ -114,7 +116,7 @@ func TestClosingAPendingStreamDeliversItsBytesWithoutWaiting(t *testing.T) {
 
 				s.PauseServer(false)
 				time.Sleep(time.Second)
-				assert.EqualValues(s, 1000, s.received.Load())
+				assert.EqualValues(s, 1000, s.Server.Stats().Total.BytesReceived)
 				assert.EqualValues(s, 2, s.accepted.Load(), "the first dial's connection, and this one")
 			})
 		})
@@ -149,11 +151,100 @@ func TestKnownServerIsReplacedByASilentPlainOne(t *testing.T) {
 }
 
 func TestHelloThatTheListenerMissedIsSentAgain(t *testing.T) {
-	inService(t, card, conn.Config{}, conn.Config{HelloWait: time.Millisecond}, func(s *service) {
+	inService(t, card, conn.Config{}, conn.Config{}, func(s *service) {
 		first := s.dialAll(1, 0, 0, s.Client)
-		s.TCPLatency = 2 * time.Millisecond
-		time.AfterFunc(time.Millisecond, func() { s.TCPLatency = 0 })
+		s.DelayNext(time.Second)
 		rig.RequireRDMA(s, append(first, s.dialAll(1, 0, 0, s.Client)...)...)
 		assert.Equal(s, 3, s.Network.Sockets())
+	})
+}
+
+// serveMessages leads the dials to a server that echoes messages.
+func (s *service) serveMessages(server *rig.Process) {
+	l := s.Replace()
+	s.Cleanup(func() { l.Close() })
+	echo := func(socket net.Conn) {
+		c, err := server.MessageServer(context.Background(), socket)
+		if err != nil {
+			return
+		}
+		defer c.Close()
+		for b, err := c.Receive(context.Background()); err == nil; b, err = c.Receive(context.Background()) {
+			_, _ = c.Send(context.Background(), b.Bytes()), b.Release() // The client sees a failure.
+		}
+	}
+	go func() {
+		for socket, err := l.Accept(); err == nil; socket, err = l.Accept() {
+			go echo(socket)
+		}
+	}()
+}
+
+// dialMessages dials with a deadline of a second, and sends a message without waiting.
+func (s *service) dialMessages(seed int) (*conn.MessageConn, error) {
+	ctx, cancel := context.WithTimeout(s.Context(), time.Second)
+	defer cancel()
+	c, err := s.Client.DialMessages(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	return c, c.Send(ctx, testbed.Bytes(seed, 100*KiB))
+}
+
+func TestMessageDialsOutlastAPausedServer(t *testing.T) {
+	for step := range 8 {
+		inService(t, card, conn.Config{}, conn.Config{}, func(s *service) {
+			s.serveMessages(s.Server)
+			s.pauseFor(100*time.Millisecond+time.Duration(step)*300*time.Microsecond, 20*time.Second)
+			r, conns := s.Messages(), make([]*conn.MessageConn, 10)
+			require.NoError(s, rig.InParallel(len(conns), len(conns), func(i int) (err error) {
+				time.Sleep(time.Duration(i) * 50 * time.Millisecond)
+				conns[i], err = s.dialMessages(i)
+				if err != nil {
+					return err
+				}
+				return r.Expect(conns[i], i, 100*KiB)
+			}))
+			s.AwaitMessages(true, conns...)
+			time.Sleep(time.Second)
+			assert.Equal(s, len(conns), s.Server.Stats().RDMAConns)
+		})
+	}
+}
+
+// withPendingMessages gives test a message connection whose server is paused. It was
+// known before, but has since been started with the given Config.
+func withPendingMessages(t *testing.T, server conn.Config, test func(*service, *conn.MessageConn)) {
+	inService(t, 0, conn.Config{}, conn.Config{}, func(s *service) {
+		s.serveMessages(s.Server)
+		_, err := s.dialMessages(0)
+		require.NoError(s, err)
+		s.serveMessages(s.NewProcess(server))
+		s.PauseServer(true)
+		defer s.PauseServer(false)
+		c, err := s.dialMessages(1)
+		require.NoError(s, err)
+		require.Equal(s, conn.ReasonOverload, rig.ReasonOf(s, c.Info().Fallback).Reason)
+		test(s, c)
+	})
+}
+
+func TestPendingMessagesFailIfTheServersTermsHaveChanged(t *testing.T) {
+	for _, server := range []conn.Config{{MaxMessage: 10}, rig.Strict} {
+		withPendingMessages(t, server, func(s *service, c *conn.MessageConn) {
+			s.PauseServer(false)
+			_, err := c.Receive(s.Context())
+			assert.ErrorIs(s, err, syscall.ECONNRESET)
+			assert.ErrorContains(s, err, "dial again")
+			assert.Zero(s, c.Stats().TCP)
+		})
+	}
+}
+
+func TestPendingMessagesDoNotHoldUpTheTransport(t *testing.T) {
+	withPendingMessages(t, conn.Config{}, func(s *service, _ *conn.MessageConn) {
+		began := time.Now()
+		assert.ErrorContains(s, s.Client.Close(), "bytes have not arrived")
+		assert.LessOrEqual(s, time.Since(began), 2*time.Second)
 	})
 }

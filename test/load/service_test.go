@@ -14,6 +14,7 @@ import (
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
+	"github.com/verbline/verbline/internal/testbed"
 )
 
 const address = "server:1"
@@ -22,7 +23,6 @@ const address = "server:1"
 type echoServer struct {
 	accepted atomic.Int64
 	broken   atomic.Int64 // These connections ended in an error.
-	received atomic.Int64
 }
 
 // serve returns when l is closed.
@@ -31,8 +31,7 @@ func (s *echoServer) serve(l net.Listener) {
 		s.accepted.Add(1)
 		go func() {
 			defer c.Close()
-			n, err := io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4*KiB))
-			s.received.Add(n)
+			_, err := io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4*KiB))
 			if err != nil {
 				s.broken.Add(1)
 			}
@@ -47,6 +46,7 @@ type service struct {
 	*rig.Bubble
 	*rig.Network
 	echoServer
+	link simdev.Link
 }
 
 // inService runs test on cards that take the given time to make each queue pair.
@@ -54,11 +54,29 @@ func inService(t *testing.T, createQP time.Duration, client, server conn.Config,
 	rig.VirtualTime.Run(t, func(t *testing.T) {
 		b := rig.NewBubble(t, rig.NewFabric(t), simdev.MLX5(), client, server)
 		b.TCPLatency = 50 * time.Microsecond
-		b.Fabric.SetLink(simdev.Link{Latency: 5 * time.Microsecond, CreateQP: createQP})
-		s := &service{Bubble: b, Network: b.NewNetwork(b.Client)}
+		s := &service{Bubble: b, link: simdev.Link{Latency: 5 * time.Microsecond, CreateQP: createQP}}
+		s.moreClients(1, client)
 		go s.serve(b.Listener)
 		test(s)
 	})
+}
+
+// moreClients returns n processes that dial the server, the first being the bubble's own.
+func (s *service) moreClients(n int, cfg conn.Config) []*rig.Process {
+	from := []*rig.Process{s.Client}
+	for len(from) < n {
+		from = append(from, s.NewProcess(cfg))
+	}
+	// A device is probed under a mutex, and a wait for that would stop the clock.
+	s.Fabric.SetLink(simdev.Link{})
+	for _, p := range from {
+		l, err := p.Upgrade(testbed.NewSocketListener())
+		require.NoError(s, err)
+		require.NoError(s, l.Close())
+	}
+	s.Fabric.SetLink(s.link)
+	s.Network = s.NewNetwork(from...)
+	return from
 }
 
 // dial dials from a process, with a deadline unless that is 0.

@@ -53,16 +53,6 @@ func TestStormThatOutlastsItsDialsEndsOnRDMA(t *testing.T) {
 	}
 }
 
-// moreClients returns n processes that dial the server.
-func (s *service) moreClients(n int, cfg conn.Config) []*rig.Process {
-	from := []*rig.Process{s.Client}
-	for len(from) < n {
-		from = append(from, s.NewProcess(cfg))
-	}
-	s.Network = s.NewNetwork(from...)
-	return from
-}
-
 func TestStormThatRequiresRDMAWaitsItsTurn(t *testing.T) {
 	for name, cfg := range map[string][2]conn.Config{"on the client": {0: rig.Strict}, "on the server": {1: rig.Strict}} {
 		for _, clients := range []int{1, 150} {

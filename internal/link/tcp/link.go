@@ -32,6 +32,9 @@ const (
 type Link struct {
 	Role Role
 
+	// PayloadRecords counts the Data records that have arrived.
+	PayloadRecords int64
+
 	socket   net.Conn
 	conn     *link.Conn
 	vanished func() bool
@@ -120,6 +123,7 @@ func (l *Link) Process(r *wire.Record, body []byte) error {
 			return fmt.Errorf("payload over TCP for offset %d when %d bytes had arrived", r.Offset, s.Received())
 		}
 		payload = body
+		l.PayloadRecords++
 	case wire.Tail:
 		var err error
 		payload, err = s.Unseen(r.Offset, body)
