@@ -34,6 +34,7 @@ func (s *echoServer) serve(l net.Listener) {
 			_, err := io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4*KiB))
 			if err != nil {
 				s.broken.Add(1)
+				_, _ = io.Copy(io.Discard, c) // A client that has closed may have sent more.
 			}
 		}()
 	}
