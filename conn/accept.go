@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"time"
 
@@ -33,10 +34,6 @@ const (
 	// A full lobby may evict a client this long after its hello. In a storm, an honest
 	// dialler queues for its device after the offer.
 	idleWithoutVerdict = 5 * time.Second
-
-	// queuedHandshakeWithin bounds a handshake that may queue for a device, and cannot
-	// begin on TCP meanwhile.
-	queuedHandshakeWithin = 75 * time.Second
 )
 
 var errPlainClient = &handshake.Refusal{Code: handshake.PlainPeer,
@@ -90,10 +87,8 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 		return t.establish(socket, outcome, role{messages: messages})
 	case !a.undecided:
 		return t.newPlainConn(socket, errPlainClient, a.opening.Taken, "")
-	case a.futile:
-		return t.newAnsweringConn(socket, a.opening.Taken)
 	}
-	return t.newPlainConn(socket, errPlainClient, a.opening.Taken, wire.DiallerWord)
+	return t.newWatchingConn(socket, a.opening.Taken, a.futile)
 }
 
 // shake exchanges the listener's handshake lines, up to the verdicts. cancel ends ctx.
@@ -103,9 +98,9 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 		a.silentSince = time.Now().Add(-max(silentFor(tcp), time.Since(a.seat.takenAt)))
 	}
 
-	err := a.await(a.silentSince.Add(a.helloWait()), func(limit time.Time) error {
-		return a.opening.Greeting(wire.DiallerWord, limit)
-	})
+	call := handshake.CallOn(a.socket, a.messages)
+	err := a.awaitGreeting(call.Remote.Addr())
+	greetedAfter := time.Since(a.seat.takenAt)
 	a.undecided = errors.Is(err, os.ErrDeadlineExceeded)
 	plain := a.undecided || errors.Is(err, wire.ErrNotVerbline) || errors.Is(err, io.EOF)
 	switch {
@@ -125,13 +120,24 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 	if err != nil {
 		return handshake.Outcome{}, err
 	}
-	within := handshakeWithin
-	if hello.Features.Has(wire.LateRDMA) && (hello.Strict || a.t.side.Strict) {
-		within = queuedHandshakeWithin
-	}
-	_ = a.socket.SetDeadline(time.Now().Add(within)) // On a closed socket the next call fails too.
+	defer a.t.storms.helloArrived(call.Remote.Addr(), greetedAfter)()
+	_ = a.socket.SetDeadline(time.Now().Add(handshakeLimit(hello.Terms))) // On a closed socket the next call fails too.
 	defer a.seat.idleAfter(idleWithoutVerdict, withoutVerdict, cancel)()
-	return a.t.side.Answer(ctx, &handshake.Socket{Conn: a.socket}, hello, handshake.CallOn(a.socket, a.messages))
+	return a.t.side.Answer(ctx, &handshake.Socket{Conn: a.socket}, hello, call)
+}
+
+// awaitGreeting waits until it can tell whether the client has verbline. Unless the Config
+// says how long, it waits longer while the client's host is in a storm.
+func (a *arrival) awaitGreeting(from netip.Addr) error {
+	greeting := func(limit time.Time) error { return a.opening.Greeting(wire.DiallerWord, limit) }
+	err := a.await(a.silentSince.Add(a.helloWait()), greeting)
+	if a.futile || a.t.cfg.HelloWait != 0 {
+		return err
+	}
+	for errors.Is(err, os.ErrDeadlineExceeded) && a.t.storms.underWay(from) && time.Since(a.silentSince) < stormHelloWithin {
+		err = greeting(time.Now().Add(helloWithin))
+	}
+	return err
 }
 
 func (a *arrival) helloWait() time.Duration {

@@ -98,7 +98,8 @@ type Config struct {
 	// such client is delayed by this much. Zero means 250 ms; 3 s at a listener for
 	// messages, and 15 s under RequireRDMA, which can only turn the client away.
 	//
-	// A listener that has no room for new clients cuts the wait to 750 ms. A stream
+	// A listener that has no room for new clients cuts the wait to 750 ms. With zero,
+	// it waits up to 5 s for the clients of a host that is in a storm of dials. A stream
 	// listener with TCPOnly, no library or no device has nothing to wait for: it
 	// ignores HelloWait, and accepts a silent client in about 2 ms.
 	HelloWait time.Duration

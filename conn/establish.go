@@ -8,7 +8,20 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/wire"
 )
+
+// handshakeWithin bounds a handshake, on either end.
+const handshakeWithin = 15 * time.Second
+
+// handshakeLimit returns the bound on what follows the peer's terms. A peer that has
+// LateRDMA may queue for its device, and its dial may have returned already.
+func handshakeLimit(peer wire.Terms) time.Duration {
+	if peer.Features.Has(wire.LateRDMA) {
+		return handshake.QueueTimeout + handshakeWithin
+	}
+	return handshakeWithin
+}
 
 // closeOnCancel runs a handshake, and closes the socket if ctx ends first.
 func closeOnCancel(ctx context.Context, socket net.Conn, shake func() (handshake.Outcome, error)) (handshake.Outcome, error) {

@@ -11,11 +11,15 @@ import (
 
 var errTooLate = errors.New("the hello came too late to be answered")
 
-// newAnsweringConn is newPlainConn for a client that a listener without RDMA has hardly
-// waited for. If a hello does come, it is refused in place, and the stream goes on.
-func (t *Transport) newAnsweringConn(socket net.Conn, seen []byte) (net.Conn, error) {
+// newWatchingConn is newPlainConn for a client that has been silent. If a hello does come,
+// a listener that can never have RDMA answers it in place, and the stream goes on. Any
+// other hangs up, so that the dialler comes again.
+func (t *Transport) newWatchingConn(socket net.Conn, seen []byte, answers bool) (net.Conn, error) {
 	c := t.wrapSocket(socket, seen, wire.DiallerWord)
-	c.screen.answers = true
+	c.screen.answers = answers
+	if !answers {
+		c.decide(errPlainClient)
+	}
 	admitted, err := t.admit(c.self)
 	if err == nil {
 		t.busy.Go(c.watchForHello)

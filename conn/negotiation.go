@@ -25,19 +25,17 @@ const (
 	knownAnswerWithin = 5 * time.Second
 	liveAnswerWithin  = time.Minute
 
-	// handshakeWithin bounds a whole handshake, on either end.
-	handshakeWithin = 15 * time.Second
-
 	// A hello that leaves later than this may find that the listener has stopped waiting.
 	helloLateAfter = 200 * time.Millisecond
 
-	// maxHellos bounds the sockets that a dial spends on handshakes that break off.
-	maxHellos = 3
+	// These bound the late hellos of one dial, to an unknown server and to a known one.
+	maxHellos      = 3
+	maxKnownHellos = 8
 )
 
 // greetingPace keeps a storm of dials from connecting all its sockets before it sends the
-// first hello. The short lease keeps distant or dead servers from slowing the rest.
-var greetingPace = pace.Rule{Turns: 32, Lease: 50 * time.Millisecond}
+// first hello. The lease keeps dead servers from holding up the rest.
+var greetingPace = pace.Rule{Turns: 16, Lease: 200 * time.Millisecond}
 
 // A negotiation is a dial's work from its first socket to an agreement. It may go on
 // after the dial has returned.
@@ -196,8 +194,13 @@ func (n *negotiation) dropSocket(err error) (mayRedial bool) {
 
 // worthAnotherHello reports whether the handshake may have broken off by mischance.
 func (n *negotiation) worthAnotherHello(err error, hellos int) bool {
-	_, known := n.t.servers.lastAnswer(n.address)
-	return !errors.As(err, new(*silence)) && (n.late && hellos < maxHellos || known && hellos == 1)
+	switch last, known := n.t.servers.lastAnswer(n.address); {
+	case errors.As(err, new(*silence)) || last.futile && !n.messages:
+		return false
+	case known:
+		return hellos == 1 || n.late && hellos < maxKnownHellos
+	}
+	return n.late && hellos < maxHellos
 }
 
 // withoutHandshake dials plain TCP, if that will do.
@@ -210,8 +213,9 @@ func (n *negotiation) withoutHandshake(ctx context.Context, err error, remote ne
 		return agreement{err: refusal.Err}
 	}
 	var silent *silence
+	_, known := n.t.servers.lastAnswer(n.address)
 	switch {
-	case errors.As(err, &silent) && silent.excusable:
+	case errors.As(err, &silent) && silent.excusable, known && n.late:
 		n.t.servers.doubt(n.address, nil)
 	case refusal.Code == handshake.PlainPeer:
 		n.t.servers.doubt(n.address, refusal)
@@ -238,13 +242,13 @@ func (n *negotiation) shake(ctx context.Context) (handshake.Outcome, error) {
 		return handshake.Outcome{}, err
 	}
 	if n.address != "" {
-		n.t.servers.answered(n.address, offer.Terms)
+		n.t.servers.answered(n.address, offer)
 	}
 	n.mu.Lock()
 	n.terms = &offer.Terms
 	n.mu.Unlock()
-	if offer.Refusal == nil && offer.Features.Has(wire.LateRDMA) {
-		_ = socket.SetDeadline(time.Now().Add(handshake.QueueTimeout + handshakeWithin))
+	if offer.Refusal == nil {
+		_ = socket.SetDeadline(time.Now().Add(handshakeLimit(offer.Terms)))
 	}
 	return n.t.side.Dial(ctx, n.lines, offer, n.call)
 }

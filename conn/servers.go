@@ -22,6 +22,8 @@ type knownServers struct {
 type answer struct {
 	terms wire.Terms
 	at    time.Time
+
+	futile bool // The offer was a lasting refusal.
 }
 
 // whyPlain returns why the server is taken for one without verbline, or nil.
@@ -35,14 +37,14 @@ func (k *knownServers) lastAnswer(address string) (answer, bool) {
 	return last, known
 }
 
-func (k *knownServers) answered(address string, terms wire.Terms) {
+func (k *knownServers) answered(address string, offer *wire.Offer) {
 	k.plain.Put(address, nil)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.verbline == nil || len(k.verbline) > maxKnownServers {
 		k.verbline = map[string]answer{}
 	}
-	k.verbline[address] = answer{terms, time.Now()}
+	k.verbline[address] = answer{offer.Terms, time.Now(), offer.Refusal != nil && !offer.Refusal.Passing}
 }
 
 // doubt forgets that the server had verbline. If why is not nil, it is taken for a plain one.

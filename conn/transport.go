@@ -36,6 +36,7 @@ type Transport struct {
 	dialSocket func(*net.Dialer, context.Context, string, string) (net.Conn, error)
 	greeting   pace.Queue
 	servers    knownServers
+	storms     storms
 
 	ctx    context.Context // Close cancels it.
 	cancel context.CancelFunc

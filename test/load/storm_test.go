@@ -85,3 +85,21 @@ func TestSlowListenerIsNotHarmedByARepeatedRequest(t *testing.T) {
 		assert.Equal(s, 1, s.Client.Sim.Live().QPs)
 	})
 }
+
+// The client's host is so short of the processor that one hello takes a second.
+func TestListenerWaitsForLateHellosOnlyInAStorm(t *testing.T) {
+	inService(t, loadedHost, conn.Config{}, conn.Config{}, func(s *service) {
+		crowd := rig.Start(func() error { s.dialAll(50, 0, 0, s.Client); return nil })
+		time.Sleep(10 * time.Millisecond)
+		s.DelayNext(time.Second)
+		s.dialAll(1, 0, 0, s.Client)
+		require.NoError(s, crowd())
+		time.Sleep(10 * time.Second)
+		assert.EqualValues(s, 51, s.accepted.Load())
+		assert.Equal(s, 51, s.Server.Stats().RDMAConns)
+
+		s.Bubble.Sockets.Dial(0)
+		time.Sleep(251 * time.Millisecond)
+		assert.EqualValues(s, 52, s.accepted.Load(), "a silent client after the storm")
+	})
+}
