@@ -1,0 +1,109 @@
+package known
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	lookTakes = 10 * time.Millisecond
+	freshFor  = time.Minute
+)
+
+var errBroken = errors.New("broken")
+
+// A world has a fact whose value is the number of the look that found it.
+type world struct {
+	*Fact[int64]
+	looks  atomic.Int64
+	broken atomic.Bool
+}
+
+func inWorld(t *testing.T, test func(*testing.T, *world)) {
+	synctest.Test(t, func(t *testing.T) {
+		w := new(world)
+		w.Fact = New(freshFor, func() (int64, error) {
+			n, broken := w.looks.Add(1), w.broken.Load()
+			time.Sleep(lookTakes)
+			if broken {
+				return 0, errBroken
+			}
+			return n, nil
+		})
+		test(t, w)
+		w.Wait()
+	})
+}
+
+func (w *world) want(t *testing.T, value int64, after time.Duration) {
+	t.Helper()
+	began := time.Now()
+	got, err := w.Get()
+	assert.NoError(t, err)
+	assert.Equal(t, value, got)
+	assert.Equal(t, after, time.Since(began))
+}
+
+func TestCrowdSharesOneLook(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		var crowd sync.WaitGroup
+		for range 1000 {
+			crowd.Go(func() { w.want(t, 1, lookTakes) })
+		}
+		crowd.Wait()
+	})
+}
+
+func TestOldValueIsGivenWhileItIsRefreshed(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.want(t, 1, lookTakes)
+		time.Sleep(freshFor + 1)
+		w.want(t, 1, 0)
+		w.want(t, 1, 0)
+		w.Wait()
+		w.want(t, 2, 0)
+
+		w.broken.Store(true)
+		w.Refresh()
+		w.Wait()
+		_, err := w.Get()
+		assert.ErrorIs(t, err, errBroken)
+	})
+}
+
+func TestFailureIsRememberedOnlyForACrowdAndBriefly(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.broken.Store(true)
+		_, err := w.Get()
+		require.ErrorIs(t, err, errBroken)
+		w.broken.Store(false)
+		w.want(t, 2, lookTakes)
+
+		time.Sleep(failureMemory)
+		w.broken.Store(true)
+		w.Forget()
+		for range 1000 {
+			_, err := w.Get()
+			require.ErrorIs(t, err, errBroken)
+		}
+		w.broken.Store(false)
+		time.Sleep(failureMemory)
+		w.want(t, 2+maxFailures+1, lookTakes)
+	})
+}
+
+func TestLookThatAChangeOvertakesIsMadeAgain(t *testing.T) {
+	for _, change := range []func(*Fact[int64]){(*Fact[int64]).Forget, (*Fact[int64]).Refresh} {
+		inWorld(t, func(t *testing.T, w *world) {
+			time.AfterFunc(lookTakes/2, func() { change(w.Fact) })
+			w.want(t, 2, 2*lookTakes)
+		})
+	}
+}
