@@ -142,16 +142,24 @@ func (b *budget) refund(n int64) {
 	b.add(-n, false)
 }
 
-// measure returns how much locked memory do takes, and then undoes it.
-func (b *budget) measure(do func() (undo func())) int64 {
+// measure returns how much locked memory do takes, and then undoes it. It reports
+// whether the process's pinned memory could be read. Others may pin and unpin meanwhile.
+func (b *budget) measure(do func() (undo func())) (n int64, measured bool) {
 	driver, _ := b.load() // It has opened a device by now.
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	before := driver.Memory().Pinned
+	measured = true
+	uncounted := func() int64 {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		memory := driver.Memory()
+		measured = measured && !memory.Stale
+		return memory.Pinned - b.used
+	}
+	before := uncounted()
 	undo := do()
-	during := driver.Memory().Pinned
+	during := uncounted()
 	undo()
-	return max(min(during-before, during-driver.Memory().Pinned, maxRingBytes), 0)
+	after := uncounted()
+	return max(min(during-before, during-after, maxRingBytes), 0), measured
 }
 
 // kernelRefused returns the error for a failed registration. If err looks like a

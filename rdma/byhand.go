@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -47,25 +48,43 @@ type byHandState struct {
 	psn      uint32
 }
 
-// Sites lists the InfiniBand ports that sel matches, and the RoCE ports too if
-// roce is set. iWARP cannot do without rdma_cm.
-func (h *Host) Sites(sel Selector, roce bool) ([]LocalSite, error) {
+// findSites opens only the devices that can have a site.
+func (h *Host) findSites(sel Selector, roce bool) ([]LocalSite, error) {
+	names, err := h.deviceNames(sel)
+	if err != nil {
+		return nil, err
+	}
+	all := len(names)
+	if !roce {
+		driver, _ := h.load() // It has listed the devices.
+		names = slices.DeleteFunc(names, driver.LacksInfiniBand)
+	}
 	var sites []LocalSite
-	err := h.eachPort(sel, func(dev *device, port Port) bool {
+	var cause error
+	err = h.eachPortOf(names, sel, func(dev *device, port Port) bool {
 		if !dev.attr.IWARP && (roce || port.Protocol == "InfiniBand") {
-			if site, ok := dev.site(uint8(port.Num)); ok {
+			site, err := dev.site(uint8(port.Num))
+			if err == nil {
 				sites = append(sites, site)
 			}
+			cause = cmp.Or(cause, err)
 		}
 		return true
 	})
+	if len(sites) == 0 {
+		err = cmp.Or(err, cause)
+	}
+	if len(names) < all && !verbs.IsShortage(err) {
+		return sites, nil // The devices that were passed over may well work.
+	}
 	return sites, err
 }
 
-func (d *device) site(num uint8) (LocalSite, bool) {
+func (d *device) site(num uint8) (LocalSite, error) {
+	op := fmt.Sprintf("query port %d", num)
 	attr, err := d.raw.Port(num)
 	if err != nil {
-		return LocalSite{}, false
+		return LocalSite{}, opError(op, d.name, err)
 	}
 	s := LocalSite{Site: Site{LID: attr.LID, Ethernet: attr.Ethernet, MTU: attr.MTU}, device: d.name, port: num}
 
@@ -81,11 +100,18 @@ func (d *device) site(num uint8) (LocalSite, bool) {
 		}
 	}
 	for i := 0; i < attr.PKeys && len(s.PKeys) < maxPKeys; i++ {
-		if pkey, err := d.raw.PKey(num, i); err == nil && pkey&^fullMember != 0 {
+		pkey, err := d.raw.PKey(num, i)
+		if verbs.IsShortage(err) {
+			return LocalSite{}, opError(op, d.name, err)
+		}
+		if err == nil && pkey&^fullMember != 0 {
 			s.PKeys, s.pkeyAt = append(s.PKeys, pkey), append(s.pkeyAt, uint16(i))
 		}
 	}
-	return s, best >= 0 && len(s.PKeys) > 0
+	if best < 0 || len(s.PKeys) == 0 {
+		return LocalSite{}, opError(op, d.name, fmt.Errorf("%w: it has no GID or no partition", ErrPortDown))
+	}
+	return s, nil
 }
 
 // gidRank prefers RoCE v2, then addresses that can be routed, then IPv4.

@@ -30,11 +30,16 @@ type cmID struct {
 	raw    verbs.CMID
 	events chan verbs.CMEvent
 
+	answered chan struct{} // It is closed by the first event that can answer a Connect or an Accept.
+	answer   func()
+
 	// m.mu guards these.
 	device    string
 	onEnd     func(error)
 	onRequest func(*cmID, verbs.ConnParam)
 	ended     error
+
+	requested bool // The id came with a peer's request. It is set before the id is shared.
 }
 
 // manager returns the Host's manager, opening it if need be. The caller holds h.mu.
@@ -53,7 +58,7 @@ func (h *Host) manager() (*manager, error) {
 	case errors.Is(err, fs.ErrPermission):
 		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: "this user needs to read and write /dev/infiniband/rdma_cm"}
 	case err != nil:
-		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: "/dev/infiniband/rdma_cm needs the kernel module rdma_ucm; " + doctorHint}
+		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: hintFor(err, "/dev/infiniband/rdma_cm needs the kernel module rdma_ucm; "+doctorHint)}
 	}
 	h.cm = &manager{host: h, cm: cm, ids: map[uint64]*cmID{}}
 	go h.cm.dispatch()
@@ -124,7 +129,8 @@ func (m *manager) leave() {
 
 func (m *manager) adopt(raw verbs.CMID) *cmID {
 	// Its owner awaits one event at a time, and an end may follow that.
-	id := &cmID{m: m, raw: raw, events: make(chan verbs.CMEvent, 2)}
+	id := &cmID{m: m, raw: raw, events: make(chan verbs.CMEvent, 2), answered: make(chan struct{})}
+	id.answer = sync.OnceFunc(func() { close(id.answered) })
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.ids[raw.Tag()] = id
@@ -181,6 +187,7 @@ func (m *manager) request(event verbs.CMEvent) {
 	}
 	defer m.leave()
 	id := m.adopt(event.NewID)
+	id.requested = true
 	m.mu.Lock()
 	var handle func(*cmID, verbs.ConnParam)
 	if listener := m.ids[event.Tag]; listener != nil {
@@ -218,11 +225,14 @@ func (m *manager) deliver(event verbs.CMEvent) {
 		m.host.removed(device)
 		fallthrough
 	case verbs.CMDisconnected, verbs.CMRejected, verbs.CMUnreachable, verbs.CMConnectError:
-		id.end(eventError("stay connected", device, event))
+		id.end(id.eventError("stay connected", device, event))
 	}
 }
 
 func (id *cmID) queue(event verbs.CMEvent) {
+	if event.Type != verbs.CMAddrResolved && event.Type != verbs.CMRouteResolved {
+		id.answer()
+	}
 	select {
 	case id.events <- event:
 	default: // Nobody is waiting.
@@ -257,17 +267,31 @@ func (id *cmID) await(ctx context.Context, op string, startErr error, want ...ve
 	device := id.device
 	id.m.mu.Unlock()
 	if startErr != nil {
-		return verbs.CMEvent{}, opError(op, device, startErr)
+		return verbs.CMEvent{}, stepError(op, device, startErr)
 	}
 	select {
 	case event := <-id.events:
 		if !slices.Contains(want, event.Type) {
-			return event, eventError(op, device, event)
+			return event, id.eventError(op, device, event)
 		}
 		return event, nil
 	case <-ctx.Done():
 		return verbs.CMEvent{}, contextError(ctx, op, device)
 	}
+}
+
+// stepError explains a call that failed during set-up, and returns nil for a nil err.
+// The peer may give up at any moment, and the device is then not to blame.
+func stepError(op, device string, err error) error {
+	if errors.Is(err, syscall.ECONNRESET) {
+		return withdrawnError(op, device)
+	}
+	return opError(op, device, err)
+}
+
+func withdrawnError(op, device string) error {
+	return &OpError{Op: op, Device: device, Err: fmt.Errorf("%w: it withdrew during set-up", ErrRejected),
+		Hint: "it may have run out of time, if either host is overloaded; see the peer's log"}
 }
 
 // contextError returns the error for a step that was cut short by the end of ctx.
@@ -278,7 +302,13 @@ func contextError(ctx context.Context, op, device string) error {
 	return &OpError{Op: op, Device: device, Err: ErrUnreachable, Hint: pathHint}
 }
 
-func eventError(op, device string, event verbs.CMEvent) error {
+func (id *cmID) eventError(op, device string, event verbs.CMEvent) error {
+	if id.requested && event.Type == verbs.CMRejected {
+		return withdrawnError("accept", device)
+	}
+	if errno := syscall.Errno(-event.Status); event.Status < 0 && verbs.IsShortage(errno) {
+		return opError(op, device, errno)
+	}
 	cause, hint := ErrUnreachable, pathHint
 	switch event.Type {
 	case verbs.CMAddrError, verbs.CMRouteError:

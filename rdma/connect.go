@@ -23,7 +23,7 @@ const (
 
 	// requestGrace is how long rdma_connect may run on after its context has ended,
 	// before it counts as stuck.
-	requestGrace = 20 * time.Millisecond
+	requestGrace = 100 * time.Millisecond
 
 	// maxReads is the most RDMA READs in flight each way.
 	maxReads = 16
@@ -73,6 +73,9 @@ func (h *Host) resolveFrom(ctx context.Context, src netip.Addr, dst netip.AddrPo
 	}()
 	op := "resolve " + dst.Addr().String()
 	noRoute := func(err error) error {
+		if verbs.IsShortage(err) {
+			return opError(op, "", err)
+		}
 		return &OpError{Op: op, Err: fmt.Errorf("%w: %w", ErrNoRoute, err), Hint: routeHint}
 	}
 
@@ -140,22 +143,23 @@ func (q *QueuePair) Connect(ctx context.Context, data []byte, peerMTU int) error
 	if err := q.advance(verbs.StateRTR, verbs.StateRTS); err != nil {
 		return err
 	}
-	return opError("establish", q.dev.name, q.id.raw.Establish())
+	return stepError("establish", q.dev.name, q.id.raw.Establish())
 }
 
 // request calls rdma_connect. Soft-iWARP makes a whole TCP connection inside that
-// call, which takes minutes on a path that drops packets and cannot be interrupted.
-// So the call runs on its own goroutine, which request may abandon.
+// call, which the driver interrupts with a signal when ctx ends. A program may ignore
+// that signal, so the call runs on its own goroutine, which request may abandon.
 func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 	var err error
 	done := make(chan struct{})
-	q.mu.Lock()
-	q.requesting = done
-	q.mu.Unlock()
+	q.setBusyUntil(done)
 	param.PrivateData = bytes.Clone(param.PrivateData)
 	go func() {
 		defer close(done)
-		err = q.id.raw.Connect(param)
+		err = q.id.raw.Connect(ctx, param)
+		if err == nil {
+			q.expectAnswer()
+		}
 	}()
 
 	select {
@@ -168,7 +172,9 @@ func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 		}
 	}
 	switch {
-	case errors.Is(err, syscall.ECONNREFUSED):
+	case err != nil && errors.Is(err, ctx.Err()):
+		return contextError(ctx, "connect", q.dev.name)
+	case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ECONNRESET):
 		return &OpError{Op: "connect", Device: q.dev.name, Err: fmt.Errorf("%w: %w", ErrRejected, err), Hint: pathHint}
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH):
 		return &OpError{Op: "connect", Device: q.dev.name, Err: fmt.Errorf("%w: %w", ErrUnreachable, err), Hint: pathHint}
@@ -176,16 +182,29 @@ func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 	return opError("connect", q.dev.name, err)
 }
 
-// stuck returns a channel that is closed when rdma_connect returns, or nil if it is
-// not running. While it runs, any other call on the id would block too.
+func (q *QueuePair) setBusyUntil(done <-chan struct{}) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.busyUntil = done
+}
+
+// expectAnswer notes that a request, or its acceptance, has been sent.
+func (q *QueuePair) expectAnswer() {
+	if q.id.raw.BlocksUntilAnswered() {
+		q.setBusyUntil(q.id.answered)
+	}
+}
+
+// stuck returns nil if the id can be disconnected and closed without blocking. If it
+// cannot, the channel is closed when that may have changed.
 func (q *QueuePair) stuck() <-chan struct{} {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	select {
-	case <-q.requesting:
+	case <-q.busyUntil:
 		return nil
 	default:
-		return q.requesting
+		return q.busyUntil
 	}
 }
 
@@ -197,7 +216,11 @@ func (q *QueuePair) Accept(ctx context.Context, peerMTU int) error {
 		return err
 	}
 	param := q.connParam(q.peerParam.ReadsIn, q.peerParam.ReadsOut)
-	_, err := q.id.await(ctx, "accept", q.id.raw.Accept(param), verbs.CMEstablished)
+	err := q.id.raw.Accept(param)
+	if err == nil {
+		q.expectAnswer()
+	}
+	_, err = q.id.await(ctx, "accept", err, verbs.CMEstablished)
 	return err
 }
 
@@ -226,7 +249,7 @@ func (q *QueuePair) advance(states ...verbs.QPState) error {
 	for _, state := range states {
 		attr, mask, err := q.id.raw.QPAttr(state)
 		if err != nil {
-			return opError("get the attributes for "+stateNames[state], q.dev.name, err)
+			return stepError("get the attributes for "+stateNames[state], q.dev.name, err)
 		}
 		if mask == 0 {
 			continue

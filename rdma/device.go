@@ -41,7 +41,7 @@ func openDevice(h *Host, driver verbs.Driver, name string) (*device, error) {
 		return nil, err
 	}
 	if h.probes[name] == nil {
-		h.probes[name] = new(queueProbe)
+		h.probes[name] = newQueueProbe()
 	}
 	d := &device{host: h, name: name, raw: raw, attr: attr, probe: h.probes[name], watchers: map[uint64]func(error){}}
 	for class := range d.pools {
@@ -109,8 +109,8 @@ func (d *device) remove() {
 		return
 	}
 
+	d.host.survey.deviceRemoved()
 	d.host.mu.Lock()
-	clear(d.host.usable)
 	if d.host.probes[d.name] == d.probe {
 		delete(d.host.probes, d.name) // The name may come back on another device.
 	}
@@ -138,6 +138,9 @@ func (d *device) watchEvents() {
 		if err != nil || event.Type == verbs.EventDeviceFatal {
 			d.remove()
 			return
+		}
+		if event.Type.ChangesPort() {
+			d.host.survey.portChanged()
 		}
 		if meaning, fatal := fatalEvents[event.Type]; fatal {
 			d.mu.Lock()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"syscall"
 
 	"github.com/verbline/verbline/internal/size"
 	"github.com/verbline/verbline/internal/verbs"
@@ -74,10 +75,35 @@ func opError(op, device string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &OpError{Op: op, Device: device, Err: err, Hint: doctorHint}
+	return &OpError{Op: op, Device: device, Err: err, Hint: hintFor(err, doctorHint)}
 }
 
+// hintFor returns the hint for a lack of descriptors or memory, which can fail any
+// step, and usual for any other error.
+func hintFor(err error, usual string) string {
+	switch {
+	case errors.Is(err, syscall.EMFILE):
+		return "RDMA takes a few descriptors for each device, and one more for each connection than TCP; raise ulimit -n"
+	case errors.Is(err, syscall.ENFILE):
+		return "the whole host is out of open files; raise the sysctl fs.file-max"
+	case errors.Is(err, syscall.ENOMEM):
+		return "the process, the host or the device is short of memory; see the kernel's log"
+	}
+	return usual
+}
+
+func lacksDescriptors(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
+}
+
+// libraryError explains why the driver, or its connection manager, did not load.
 func libraryError(err error) error {
+	switch {
+	case errors.Is(err, verbs.ErrNoDeviceFile):
+		return opError("list devices", "", ErrNoDevice)
+	case verbs.IsShortage(err):
+		return opError("load", "", err)
+	}
 	hint := "install libibverbs1, librdmacm1 and ibverbs-providers, or rdma-core"
 	if errors.Is(err, errors.ErrUnsupported) {
 		hint = "RDMA needs Linux and a build with CGO_ENABLED=1"

@@ -45,7 +45,6 @@ func TestGuestDialIntoAFirewallEndsWithItsContext(t *testing.T) {
 				ctx, cancel := context.WithTimeout(r.ctx, 200*time.Millisecond)
 				defer cancel()
 				err := client.Connect(ctx, nil, to.MTU)
-				assert.NotNil(r, client.stuck())
 				client.close()
 				result <- err
 			}()
@@ -56,15 +55,15 @@ func TestGuestDialIntoAFirewallEndsWithItsContext(t *testing.T) {
 			other.close()
 			server.close()
 			l.Close()
-		}()
 
-		// The next SYN is refused, and what the call held is then let go.
-		require.Eventually(r, func() bool {
-			r.client.Trim()
-			r.client.mu.Lock()
-			defer r.client.mu.Unlock()
-			return len(r.client.devices) == 0
-		}, patience, 20*time.Millisecond)
+			// The call was interrupted, so what it held is let go while the port is still dead.
+			require.Eventually(r, func() bool {
+				r.client.Trim()
+				r.client.mu.Lock()
+				defer r.client.mu.Unlock()
+				return len(r.client.devices) == 0
+			}, patience, 20*time.Millisecond)
+		}()
 	})
 }
 

@@ -13,21 +13,16 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-const (
-	// tidyEvery is how often unused memory is unpinned and unused devices are closed.
-	// Pinning and opening are too slow to repeat for every short connection.
-	tidyEvery = time.Second
-
-	// usableFor is how long Usable remembers that a device works. If the device has
-	// gone since, a dial finds out a step later.
-	usableFor = 30 * time.Second
-)
+// tidyEvery is how often unused memory is unpinned and unused devices are closed.
+// Pinning and opening are too slow to repeat for every short connection.
+const tidyEvery = time.Second
 
 // A Host is a machine's RDMA stack, with one budget for pinned memory. It is
 // safe for concurrent use, and holds nothing while it is not in use.
 type Host struct {
 	load   func() (verbs.Driver, error)
 	budget budget
+	survey *survey
 	tags   atomic.Uint64
 
 	tidyDue atomic.Bool
@@ -35,14 +30,13 @@ type Host struct {
 	mu      sync.Mutex
 	devices []*device
 	probes  map[string]*queueProbe // It outlives an open device, so each is probed once.
-	usable  map[Selector]time.Time
 	cm      *manager
 }
 
 // System returns the Host that the whole process shares.
 func System() *Host { return system() }
 
-var system = sync.OnceValue(func() *Host { return newHost(sync.OnceValues(verbs.System), 0) })
+var system = sync.OnceValue(func() *Host { return newHost(verbs.System, 0) })
 
 // driver keeps the name of an internal package out of NewHost's documentation.
 type driver = verbs.Driver
@@ -55,7 +49,7 @@ func NewHost(d driver) *Host {
 }
 
 func newHost(load func() (verbs.Driver, error), maxPinned int64) *Host {
-	h := &Host{load: load, probes: map[string]*queueProbe{}, usable: map[Selector]time.Time{}}
+	h := &Host{load: load, survey: newSurvey(), probes: map[string]*queueProbe{}}
 	h.budget.load, h.budget.maxPinned = load, maxPinned
 	return h
 }
@@ -71,23 +65,6 @@ func (h *Host) Pinned() (pinned, budget int64) { return h.budget.state() }
 // borrowers should return what they are not using.
 func (h *Host) Pressed() bool { return h.budget.pressed() }
 
-// Usable returns nil if sel matches an active port, and otherwise says why not.
-func (h *Host) Usable(sel Selector) error {
-	h.mu.Lock()
-	until := h.usable[sel]
-	h.mu.Unlock()
-	if time.Now().Before(until) {
-		return nil
-	}
-	err := h.eachPort(sel, func(*device, Port) bool { return false })
-	if err == nil {
-		h.mu.Lock()
-		h.usable[sel] = time.Now().Add(usableFor)
-		h.mu.Unlock()
-	}
-	return err
-}
-
 // Ports lists the active ports that sel matches, or says why there are none.
 func (h *Host) Ports(sel Selector) ([]Port, error) {
 	var ports []Port
@@ -100,25 +77,38 @@ func (h *Host) Ports(sel Selector) ([]Port, error) {
 
 // eachPort calls visit for each usable port until it returns false.
 func (h *Host) eachPort(sel Selector, visit func(*device, Port) bool) error {
+	names, err := h.deviceNames(sel)
+	if err != nil {
+		return err
+	}
+	return h.eachPortOf(names, sel, visit)
+}
+
+// deviceNames lists the devices that sel matches, or says why there are none.
+func (h *Host) deviceNames(sel Selector) ([]string, error) {
 	driver, err := h.load()
 	if err != nil {
-		return libraryError(err)
+		return nil, libraryError(err)
 	}
 	names, err := driver.Devices()
-	if err != nil {
-		return opError("list devices", "", fmt.Errorf("%w: %w", ErrNoDevice, err))
+	switch {
+	case verbs.IsShortage(err):
+		return nil, opError("list devices", "", err)
+	case err != nil:
+		return nil, opError("list devices", "", fmt.Errorf("%w: %w", ErrNoDevice, err))
+	case len(names) == 0:
+		return nil, opError("list devices", "", ErrNoDevice)
+	case sel.Device == "":
+		return names, nil
 	}
-	if len(names) == 0 {
-		return opError("list devices", "", ErrNoDevice)
+	i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, sel.Device) })
+	if i < 0 {
+		return nil, &OpError{Op: "find " + sel.Device, Err: ErrNoDevice, Hint: "this host has " + strings.Join(names, ", ")}
 	}
-	if sel.Device != "" {
-		i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, sel.Device) })
-		if i < 0 {
-			return &OpError{Op: "find " + sel.Device, Err: ErrNoDevice, Hint: "this host has " + strings.Join(names, ", ")}
-		}
-		names = names[i : i+1]
-	}
+	return names[i : i+1], nil
+}
 
+func (h *Host) eachPortOf(names []string, sel Selector, visit func(*device, Port) bool) error {
 	var causes []error
 	found := false
 	for _, name := range names {
@@ -138,6 +128,10 @@ func (h *Host) eachPort(sel Selector, visit func(*device, Port) bool) error {
 	}
 	if found {
 		return nil
+	}
+	// A device that could not be examined may work, whatever is wrong with the others.
+	if i := slices.IndexFunc(causes, verbs.IsShortage); i >= 0 {
+		return causes[i]
 	}
 	return joinCauses(causes)
 }
@@ -195,7 +189,10 @@ func (h *Host) removed(name string) {
 
 // Trim gives back at once all that is pinned or open and not in use. A Host does
 // this by itself within a few seconds.
-func (h *Host) Trim() { h.tidy(true) }
+func (h *Host) Trim() {
+	h.survey.wait()
+	h.tidy(true)
+}
 
 func (h *Host) scheduleTidy() {
 	if !h.tidyDue.Load() && h.tidyDue.CompareAndSwap(false, true) {

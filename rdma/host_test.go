@@ -36,7 +36,7 @@ func TestUnusableHostSaysWhyAndWhatNext(t *testing.T) {
 		advice string
 	}{
 		"no device":         {func(h *simdev.Host) { h.Remove("qib_0") }, Selector{}, ErrNoDevice, "verbline doctor"},
-		"no list":           {func(h *simdev.Host) { h.Fail("Devices", nil, 1) }, Selector{}, ErrNoDevice, "list devices"},
+		"no list":           {func(h *simdev.Host) { h.Fail("Devices", syscall.EINVAL, 1) }, Selector{}, ErrNoDevice, "list devices"},
 		"a wrong name":      {func(*simdev.Host) {}, Selector{Device: "rxe0"}, ErrNoDevice, "this host has qib_0"},
 		"a wrong port":      {func(*simdev.Host) {}, Selector{Port: 2}, ErrNoDevice, "its ports are 1 to 1"},
 		"no permission":     {func(h *simdev.Host) { h.Fail("Open", syscall.EACCES, 1) }, Selector{}, syscall.EACCES, "/dev/infiniband"},

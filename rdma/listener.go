@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/verbline/verbline/internal/known"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -16,7 +18,8 @@ const (
 	// its retry.
 	backlog = 1024
 
-	// rescanAfter bounds how long a new address or device goes unnoticed.
+	// rescanAfter is the age at which a call of Endpoints refreshes them. It is also how
+	// often a listener looks for a change of address, so that an idle one keeps up.
 	rescanAfter = time.Second
 
 	// bindTries is how often to try one address. On iWARP a port that rdma_cm picks
@@ -40,11 +43,19 @@ type Listener struct {
 	port   uint16
 	handle func(*Request)
 
-	mu      sync.Mutex
-	bound   []*binding
-	err     error // If nothing is bound, it says why.
-	scanned time.Time
-	closed  bool
+	// scans finds out why nothing is bound. That is a value if the listener can be
+	// reached by hand, so that such offers do not wait for a scan, and else an error.
+	scans *known.Fact[error]
+
+	changing turn // It guards the fields below it, and is held across slow calls.
+	bound    []*binding
+	closed   bool
+	failing  bool         // The last scan left nothing bound.
+	addrs    []netip.Addr // These were the host's addresses at the last scan.
+	watch    *time.Timer  // It runs checkAddresses.
+
+	mu        sync.Mutex
+	endpoints []Endpoint // These are the bindings' as of the last change.
 }
 
 type binding struct {
@@ -58,44 +69,97 @@ type binding struct {
 // Listen returns a listener on the given RDMA port, or on free ones if that is 0.
 // handle must not block, and owns the request that it is given.
 func (h *Host) Listen(port uint16, opts Options, handle func(*Request)) *Listener {
-	return &Listener{host: h, opts: opts, port: port, handle: handle}
+	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn()}
+	l.scans = known.New(rescanAfter, l.scan)
+	h.survey.addListener(l)
+	return l
 }
 
-// Endpoints returns where the listener can be reached now, binding new addresses
-// and dropping dead ones. If there are none, it says why.
+// Endpoints returns where the listener can be reached or, if nowhere, says why. It
+// answers from what is known, and binds new addresses and drops dead ones in the
+// background. It waits for that only when there is no way to reach the listener.
 func (l *Listener) Endpoints() ([]Endpoint, error) {
+	unbound, err := l.scans.Get()
+	endpoints := l.published()
+	if len(endpoints) == 0 && unbound == nil && err == nil {
+		l.scans.Forget() // The last binding has gone since the scan.
+		unbound, err = l.scans.Get()
+		endpoints = l.published()
+	}
+	if len(endpoints) > 0 {
+		return endpoints, nil
+	}
+	return nil, cmp.Or(err, unbound, opError("listen", l.opts.Selector.Device, ErrDeviceRemoved))
+}
+
+func (l *Listener) published() []Endpoint {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.closed {
-		return nil, opError("listen", "", verbs.ErrClosed)
-	}
-	if len(l.bound) == 0 || time.Since(l.scanned) > rescanAfter {
-		l.err, l.scanned = l.rescan(), time.Now()
-	}
-	if len(l.bound) == 0 {
-		return nil, l.err
-	}
+	return slices.Clone(l.endpoints)
+}
+
+// publish makes the bindings the listener's endpoints. The caller has l.changing.
+func (l *Listener) publish() {
 	endpoints := make([]Endpoint, len(l.bound))
 	for i, b := range l.bound {
 		endpoints[i] = b.Endpoint
 	}
-	return endpoints, nil
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.endpoints = endpoints
 }
 
-// rescan brings the bindings up to date. Its error matters only if nothing is bound.
-func (l *Listener) rescan() error {
+// scan is the look behind l.scans.
+func (l *Listener) scan() (unbound, err error) {
+	l.changing.take()
+	defer l.changing.give()
+	if l.closed {
+		return nil, opError("listen", "", verbs.ErrClosed)
+	}
+	defer l.publish()
+	err = l.rebind()
+	again := l.failing
+	l.failing = len(l.bound) == 0
+	if !l.failing {
+		return nil, nil
+	}
+	if err == nil {
+		_, err = l.host.Ports(l.opts.Selector) // Usable's answer may have been an old one.
+	}
+	if err == nil {
+		err = &OpError{Op: "listen", Device: l.opts.Selector.Device, Err: ErrNoAddress,
+			Hint: "give the RDMA interface an address; " + doctorHint}
+	}
+	if !again && !errors.Is(err, ErrNoAddress) {
+		return nil, err // It may be a passing fault, so the next offer tries again.
+	}
+	if sites, _ := l.host.Sites(l.opts.Selector, false); len(sites) > 0 {
+		return err, nil
+	}
+	return nil, err
+}
+
+// rebind brings the bindings up to date. Its error matters only if nothing is bound.
+func (l *Listener) rebind() error {
 	unusable := l.host.Usable(l.opts.Selector)
 	var addrs []netip.Addr
 	if unusable == nil {
 		addrs, unusable = l.host.addresses()
 	}
+	if verbs.IsShortage(unusable) {
+		return unusable // Nothing was learned, and the bindings still work.
+	}
 	l.drop(func(b *binding) bool {
 		port, _, err := b.dev.activePort(b.port)
-		b.MTU = port.MTU
-		return err != nil || !slices.Contains(addrs, b.Addr.Addr())
+		b.MTU = cmp.Or(port.MTU, b.MTU)
+		return err != nil && !verbs.IsShortage(err) || !slices.Contains(addrs, b.Addr.Addr())
 	})
 	if unusable != nil {
 		return unusable
+	}
+	l.addrs = addrs
+	if l.watch == nil {
+		l.watch = time.AfterFunc(rescanAfter, l.checkAddresses)
 	}
 
 	var cause error
@@ -111,14 +175,22 @@ func (l *Listener) rescan() error {
 			cause = err
 		}
 	}
-	if cause == nil && len(l.bound) == 0 {
-		_, cause = l.host.Ports(l.opts.Selector) // Usable's answer may have been an old one.
+	return cause
+}
+
+// checkAddresses starts a scan if the host's addresses have changed. Not every device
+// raises an event for that, and one that is not open raises none.
+func (l *Listener) checkAddresses() {
+	l.changing.take()
+	defer l.changing.give()
+	if l.closed {
+		return
 	}
-	if cause != nil {
-		return cause
+	if addrs, err := l.host.addresses(); err == nil && !slices.Equal(addrs, l.addrs) {
+		l.addrs = addrs
+		l.scans.Refresh()
 	}
-	return &OpError{Op: "listen", Device: l.opts.Selector.Device, Err: ErrNoAddress,
-		Hint: "give the RDMA interface an address; " + doctorHint}
+	l.watch.Reset(rescanAfter)
 }
 
 // bind listens on addr, unless it is on none of the listener's ports.
@@ -167,7 +239,7 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 }
 
 func listenError(addr netip.AddrPort, err error) error {
-	hint := doctorHint
+	hint := hintFor(err, doctorHint)
 	if errors.Is(err, syscall.EADDRINUSE) {
 		hint = "each process needs an RDMA port of its own, which on iWARP must be a free TCP port too"
 	}
@@ -183,10 +255,12 @@ func (b *binding) close() {
 }
 
 func (l *Listener) unbind(dead *binding) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.changing.take()
+	defer l.changing.give()
 	l.drop(func(b *binding) bool { return b == dead })
-	l.scanned = time.Time{}
+	if len(l.bound) > 0 {
+		l.scans.Refresh()
+	}
 }
 
 func (l *Listener) drop(dead func(*binding) bool) {
@@ -197,13 +271,19 @@ func (l *Listener) drop(dead func(*binding) bool) {
 		b.close()
 		return true
 	})
+	l.publish()
 }
 
 // Close stops listening. Queue pairs that were accepted live on.
 func (l *Listener) Close() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.host.survey.removeListener(l)
+	l.changing.take()
+	defer l.changing.give()
 	l.closed = true
+	if l.watch != nil {
+		l.watch.Stop()
+	}
+	l.scans.Forget()
 	l.drop(func(*binding) bool { return true })
 }
 

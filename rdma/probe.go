@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
-	"sync"
 	"syscall"
 	"time"
 
@@ -25,17 +24,25 @@ const (
 // inlineSizes are tried in turn, since no query gives the limit.
 var inlineSizes = []int{128, 96, 80, 48, 32, 0}
 
-// reprobeAfter spaces out the probes of a device that refused every size.
-const reprobeAfter = 5 * time.Second
+const (
+	// reprobeAfter spaces out the probes of a device that refused some or all sizes, or
+	// whose rings could not be measured. The cause may have been a passing one.
+	reprobeAfter = 5 * time.Second
+
+	// probeFor is how long a probe that met no trouble is believed.
+	probeFor = 10 * time.Minute
+)
 
 // A queueProbe holds what a trial queue pair showed about a device.
 type queueProbe struct {
-	mu        sync.Mutex
+	turn      turn
 	sizes     verbs.QPCaps // The device accepts a request for these. They are zero until a probe succeeds.
 	ringBytes int64        // One queue pair's rings cost this much locked memory.
 	err       error
-	tried     time.Time
+	expires   time.Time
 }
+
+func newQueueProbe() *queueProbe { return &queueProbe{turn: newTurn()} }
 
 // queues is a queue pair with its own completion queue.
 type queues struct {
@@ -60,26 +67,42 @@ func (d *device) checkRC() error {
 }
 
 // probeQueues finds the sizes to ask for, and what the rings cost, by making a queue
-// pair and destroying it. It remembers the answer.
+// pair and destroying it. It remembers the answer for a while.
 func (d *device) probeQueues() (sizes verbs.QPCaps, ringBytes int64, err error) {
 	probe := d.probe
-	probe.mu.Lock()
-	defer probe.mu.Unlock()
-	settled := probe.sizes.SendDepth > 0 || errors.Is(probe.err, ErrNoRC)
-	if !settled && (probe.err == nil || time.Since(probe.tried) > reprobeAfter) {
-		most := min(d.attr.MaxQPWR, d.attr.MaxCQE/2)
-		want := verbs.QPCaps{SendDepth: min(sendDepth, most), RecvDepth: min(recvDepth, most), Inline: inlineSizes[0]}
-		probe.tried = time.Now()
-		probe.ringBytes = d.host.budget.measure(func() (undo func()) {
-			var q queues
-			q, probe.sizes, probe.err = d.makeQueues(want, 0)
-			if probe.err != nil {
-				return func() {}
-			}
-			return q.closeQueues
-		})
+	probe.turn.take()
+	defer probe.turn.give()
+	if time.Now().After(probe.expires) {
+		d.reprobe()
 	}
 	return probe.sizes, probe.ringBytes, probe.err
+}
+
+func (d *device) reprobe() {
+	most := min(d.attr.MaxQPWR, d.attr.MaxCQE/2)
+	want := verbs.QPCaps{SendDepth: min(sendDepth, most), RecvDepth: min(recvDepth, most), Inline: inlineSizes[0]}
+	var sizes verbs.QPCaps
+	var err error
+	ringBytes, measured := d.host.budget.measure(func() (undo func()) {
+		var q queues
+		q, sizes, err = d.makeQueues(want, 0)
+		if err != nil {
+			return func() {}
+		}
+		return q.closeQueues
+	})
+
+	probe := d.probe
+	probe.expires = time.Now().Add(reprobeAfter)
+	switch sound := err == nil && measured; {
+	case sound && sizes.SendDepth >= want.SendDepth, errors.Is(err, ErrNoRC):
+		probe.expires = time.Now().Add(probeFor)
+	case !sound && probe.sizes.SendDepth > 0:
+		return // What an earlier probe found is the better guess.
+	case lacksDescriptors(err):
+		probe.expires = time.Time{} // The device was not asked.
+	}
+	probe.sizes, probe.ringBytes, probe.err = sizes, ringBytes, err
 }
 
 // makeQueues asks for want, then for less inline data, then for shorter queues.
@@ -140,12 +163,8 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 // queueError names the likeliest cause, since devices report a ring that they
 // could not pin with all sorts of errnos.
 func (d *device) queueError(op string, err error) error {
-	hint := "see the kernel's log, and " + doctorHint
-	lock := d.host.budget.lockAdvice()
-	switch {
-	case errors.Is(err, syscall.EMFILE):
-		hint = "a connection on RDMA takes one descriptor more than on TCP; raise ulimit -n"
-	case lock != "":
+	hint := hintFor(err, "see the kernel's log, and "+doctorHint)
+	if lock := d.host.budget.lockAdvice(); lock != "" && !lacksDescriptors(err) {
 		hint = "queues may count as locked memory: " + lock
 	}
 	return &OpError{Op: op, Device: d.name, Err: err, Hint: hint}

@@ -30,7 +30,7 @@ type QueuePair struct {
 	failure   error
 	onFailure func(error)
 
-	requesting chan struct{} // It is closed when rdma_connect has returned.
+	busyUntil <-chan struct{} // Until it is closed, calls that end the id would block.
 }
 
 // newQueuePair makes a queue pair, in RESET, on an active port.
@@ -175,15 +175,16 @@ func (q *QueuePair) Stopped() bool { return q.stopped }
 func (q *QueuePair) Close() {
 	q.OnFailure(nil)
 	q.dev.unwatch(q.tag)
-	done := q.stuck()
-	if done == nil {
+	if q.stuck() == nil {
 		q.destroy()
 		return
 	}
 	q.Stop()
 	q.releaseProof()
 	go func() {
-		<-done
+		for done := q.stuck(); done != nil; done = q.stuck() {
+			<-done
+		}
 		q.destroy()
 	}()
 }

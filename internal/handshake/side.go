@@ -58,8 +58,6 @@ type Side struct {
 	listener *rdma.Listener
 	users    int // It counts the calls of Listen that have not been stopped.
 	expected map[[wire.TokenSize]byte]chan<- *rdma.Request
-
-	sites siteCache
 }
 
 // Unable returns why this side can have no RDMA with any peer, or nil.

@@ -3,6 +3,7 @@ package simdev
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"syscall"
@@ -123,7 +124,7 @@ func (i *id) keepPeerParam(p verbs.ConnParam) {
 	i.theirs = p
 }
 
-func (i *id) Connect(p verbs.ConnParam) error {
+func (i *id) Connect(_ context.Context, p verbs.ConnParam) error {
 	i.f.mu.Lock()
 	defer i.f.unlock()
 	if err := i.begin(callConnect, syscall.ENOMEM, routeResolved); err != nil {
@@ -251,6 +252,9 @@ func (i *id) Reject() error {
 	i.hangUp()
 	return nil
 }
+
+// BlocksUntilAnswered is false, since a simulated request can always be withdrawn.
+func (i *id) BlocksUntilAnswered() bool { return false }
 
 // Disconnect leaves this side's queue pair as it is.
 func (i *id) Disconnect() error {

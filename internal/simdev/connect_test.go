@@ -87,11 +87,11 @@ func TestPrivateDataIsBoundedAndMayBePadded(t *testing.T) {
 			r.a.resolve(r.b.listen(1))
 			param := r.a.param()
 			param.PrivateData = make([]byte, 57)
-			require.Equal(r, syscall.EINVAL, r.a.id.Connect(param))
+			require.Equal(r, syscall.EINVAL, r.a.id.Connect(r.Context(), param))
 			r.violated("private data")
 
 			param.PrivateData, param.ReadsIn, param.ReadsOut = []byte("hi"), 2, 3
-			require.NoError(r, r.a.id.Connect(param))
+			require.NoError(r, r.a.id.Connect(r.Context(), param))
 			seen := r.b.takeRequest()
 			assert.Equal(r, append([]byte("hi"), make([]byte, length-2)...), seen.PrivateData)
 			assert.Equal(r, []uint8{3, 2}, []uint8{seen.ReadsIn, seen.ReadsOut})
@@ -101,7 +101,7 @@ func TestPrivateDataIsBoundedAndMayBePadded(t *testing.T) {
 
 func TestStepsOutOfOrderAreViolations(t *testing.T) {
 	run(t, MLX5(), func(r *rig) {
-		assert.Equal(r, syscall.EINVAL, r.a.newID().Connect(r.a.param()))
+		assert.Equal(r, syscall.EINVAL, r.a.newID().Connect(r.Context(), r.a.param()))
 		r.request(r.a, r.b)
 		assert.Equal(r, syscall.EINVAL, r.b.id.Accept(r.b.param()))
 		r.b.move(verbs.StateRTR)
@@ -117,7 +117,7 @@ func TestOnlyIWARPRefusesRequestsBeyondTheBacklog(t *testing.T) {
 			to := r.b.listen(1)
 			for _, dialler := range []*end{r.a, r.a.another()} {
 				dialler.resolve(to)
-				require.NoError(r, dialler.id.Connect(dialler.param()))
+				require.NoError(r, dialler.id.Connect(r.Context(), dialler.param()))
 			}
 			if r.b.takeRequest(); p.IWARP {
 				assert.Equal(r, -int(syscall.ECONNREFUSED), r.a.expect(verbs.CMRejected).Status)

@@ -42,7 +42,7 @@ func TestMutedPathHoldsRequestsUntilRepair(t *testing.T) {
 func TestPortThatIsDownCarriesNothing(t *testing.T) {
 	runConnected(t, MLX5(), func(r *rig) {
 		r.b.SetPortState(r.b.name, verbs.PortDown)
-		r.b.event(eventPortError, 0)
+		r.b.event(verbs.EventPortError, 0)
 		r.b.receive(1)
 		r.a.post(r.a.send(1))
 		r.b.polls()

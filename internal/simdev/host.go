@@ -72,6 +72,12 @@ func (h *Host) Devices() ([]string, error) {
 	return names, nil
 }
 
+// LacksInfiniBand implements [verbs.Driver].
+func (h *Host) LacksInfiniBand(name string) bool {
+	a := h.find(name)
+	return a != nil && !a.InfiniBand
+}
+
 // Addresses implements [verbs.Driver]. As on a real host, the list begins with
 // the loopback addresses, which belong to no device.
 func (h *Host) Addresses() ([]netip.Addr, error) {
@@ -123,12 +129,6 @@ func (h *Host) QPs() []verbs.QPAttr {
 	return attrs
 }
 
-// The asynchronous events of a port.
-const (
-	eventPortActive verbs.EventType = 9
-	eventPortError  verbs.EventType = 10
-)
-
 // SetPortState changes a device's only port, which carries traffic only while
 // it is active.
 func (h *Host) SetPortState(device string, state verbs.PortState) {
@@ -140,10 +140,10 @@ func (h *Host) SetPortState(device string, state verbs.PortState) {
 	switch {
 	case was == state:
 	case state == verbs.PortActive:
-		a.raise(eventPortActive)
+		a.raise(verbs.EventPortActive)
 		h.f.retryStalled()
 	case was == verbs.PortActive:
-		a.raise(eventPortError)
+		a.raise(verbs.EventPortError)
 	}
 }
 

@@ -91,6 +91,8 @@ func (i *id) begin(c call, usualErrno syscall.Errno, states ...idState) error {
 	case i.removed:
 		return syscall.ENODEV
 	case states == nil:
+	case i.ended && (c == callQPAttr || c == callAccept || c == callEstablish):
+		return syscall.ECONNRESET
 	case i.ended:
 		return syscall.EINVAL // This is not misuse, since the peer may leave at any moment.
 	case !slices.Contains(states, i.state):

@@ -224,7 +224,7 @@ func (e *end) takeRequest() verbs.ConnParam {
 // request leaves both in INIT, with b holding a's request.
 func (r *rig) request(a, b *end) {
 	a.resolve(b.listen(1))
-	require.NoError(r, a.id.Connect(a.param()))
+	require.NoError(r, a.id.Connect(r.Context(), a.param()))
 	b.takeRequest()
 }
 

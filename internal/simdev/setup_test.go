@@ -39,7 +39,7 @@ func TestLostConnectRequestRaisesNoEvent(t *testing.T) {
 		for range 2 {
 			lost := r.a.another()
 			lost.resolve(addr)
-			require.NoError(r, lost.id.Connect(lost.param()))
+			require.NoError(r, lost.id.Connect(r.Context(), lost.param()))
 		}
 		synctest.Wait()
 		assert.Zero(r, r.a.cm.(*cm).events.Len())

@@ -31,7 +31,7 @@ struct rdma_route {
 
 struct rdma_cm_id {
 	struct ibv_context *verbs;
-	void *skip_channel;
+	struct rdma_event_channel *channel;
 	uintptr_t context;
 	void *skip_qp;
 	struct rdma_route route;

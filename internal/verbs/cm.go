@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"context"
 	"net/netip"
 	"time"
 )
@@ -25,6 +26,9 @@ type CM interface {
 // A CMID is an rdma_cm id. It never owns a queue pair: the caller moves its own
 // through INIT, RTR and RTS with what QPAttr returns, and so can adjust the MTU.
 // Close may overlap only the channel's NextEvent.
+//
+// Once the peer has withdrawn from the set-up, QPAttr, Accept and Establish fail with
+// ECONNRESET, even before the event that says so has been read.
 type CMID interface {
 	// Tag is the id's name in events. A channel never uses one twice.
 	Tag() uint64
@@ -47,13 +51,21 @@ type CMID interface {
 	// QPAttr is rdma_init_qp_attr. The mask may be empty, as for RTS on iWARP.
 	QPAttr(state QPState) (QPAttr, QPMask, error)
 
-	Connect(ConnParam) error
+	// Connect sends the request. If it has to wait, as on soft-iWARP, it gives up when
+	// ctx ends, and returns ctx.Err().
+	Connect(ctx context.Context, p ConnParam) error
+
 	Accept(ConnParam) error
 	Reject() error
 
 	// Establish answers CMConnectResponse, once the queue pair is in RTS. iWARP
 	// sends no such event and goes straight to CMEstablished.
 	Establish() error
+
+	// BlocksUntilAnswered reports whether, after Connect or Accept, Disconnect and Close
+	// block until the event that answers it. So does closing the queue pair. Linux has
+	// no way to withdraw from a set-up on iWARP.
+	BlocksUntilAnswered() bool
 
 	Disconnect() error
 	Close() error

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math"
 	"net/netip"
+	"syscall"
 )
 
 var (
@@ -12,12 +13,26 @@ var (
 
 	// ErrClosed ends a NextEvent call whose source was closed.
 	ErrClosed = errors.New("event source closed")
+
+	// ErrNoDeviceFile says that the libraries could not be loaded just now, and would
+	// find no device if they were.
+	ErrNoDeviceFile = errors.New("/dev/infiniband has no device")
 )
+
+// IsShortage reports whether err is a lack of descriptors or memory, which says
+// nothing about the host's devices and may pass.
+func IsShortage(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
+}
 
 // A Driver is one host's RDMA stack.
 type Driver interface {
 	// Devices lists device names afresh. Having none is not an error.
 	Devices() ([]string, error)
+
+	// LacksInfiniBand reports whether the device is known to have no InfiniBand
+	// port. It does not open the device.
+	LacksInfiniBand(name string) bool
 
 	// Open opens a context and a protection domain that are the caller's own.
 	Open(name string) (Device, error)
@@ -40,6 +55,8 @@ type Memory struct {
 	LockLimit int64 // LockLimit is the soft RLIMIT_MEMLOCK, or Unlimited where a capability lifts it.
 	Cgroup    int64 // Cgroup is the tightest memory limit of the process's cgroups.
 	Pinned    int64 // Pinned is what the process has pinned, through any library.
+
+	Stale bool // Stale is set if a shortage kept the figures from being read, so that they are old ones or guesses.
 }
 
 // A Device is an open device context with one protection domain. Its methods
@@ -164,4 +181,14 @@ const (
 	EventQPAccessError   EventType = 3
 	EventCommEstablished EventType = 4
 	EventDeviceFatal     EventType = 8
+	EventPortActive      EventType = 9
+	EventPortError       EventType = 10
+	EventLIDChange       EventType = 11
+	EventPKeyChange      EventType = 12
+	EventGIDChange       EventType = 18
 )
+
+// ChangesPort reports whether the event means that a port's state or addresses have changed.
+func (t EventType) ChangesPort() bool {
+	return t >= EventPortActive && t <= EventPKeyChange || t == EventGIDChange
+}

@@ -41,6 +41,17 @@ bool vl_load_verbs(const char *library, char *detail, size_t size)
 	return true;
 }
 
+bool vl_load_provider(const char *library, char *detail, size_t size)
+{
+	return dlopen(library, RTLD_NOW) || fail(NULL, detail, size);
+}
+
+const char *vl_verbs_path(void)
+{
+	Dl_info info;
+	return dladdr(vl_symbols.ibv_get_device_list, &info) ? info.dli_fname : "";
+}
+
 bool vl_load_cm(const char *library, char *detail, size_t size)
 {
 	void *handle = dlopen(library, RTLD_NOW);

@@ -3,21 +3,50 @@
 package verbs
 
 import (
+	"cmp"
 	"io/fs"
 	"os"
 	"path"
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
 
+// lastMemory is the last reading that no shortage spoilt.
+var lastMemory atomic.Pointer[Memory]
+
 func processMemory() Memory {
+	defer hostLane.enter("").leave()
 	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // If a sandbox hides the limit, a failed pin will show it.
-	return readMemory(os.DirFS("/"), limit.Cur)
+	root := &watchedFS{FS: os.DirFS("/")}
+	m := readMemory(root, limit.Cur)
+	if !root.short {
+		lastMemory.Store(&m)
+		return m
+	}
+	guess := *cmp.Or(lastMemory.Load(), &m)
+	guess.Stale = true
+	return guess
 }
+
+// A watchedFS notes whether a shortage kept a file from being opened.
+type watchedFS struct {
+	fs.FS
+	short bool
+}
+
+func (w *watchedFS) Open(name string) (fs.File, error) {
+	file, err := w.FS.Open(name)
+	w.short = w.short || IsShortage(err)
+	return file, err
+}
+
+func (w *watchedFS) ReadLink(name string) (string, error)   { return fs.ReadLink(w.FS, name) }
+func (w *watchedFS) Lstat(name string) (fs.FileInfo, error) { return fs.Lstat(w.FS, name) }
 
 // readMemory completes the soft RLIMIT_MEMLOCK from /proc and the cgroup file
 // systems. A file that cannot be read imposes no limit.

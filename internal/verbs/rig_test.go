@@ -3,6 +3,7 @@
 package verbs
 
 import (
+	"context"
 	"io"
 	"net/netip"
 	"strings"
@@ -169,7 +170,7 @@ func (e *end) dial(to netip.AddrPort) {
 	require.NoError(e.tb, e.id.ResolveRoute(patience))
 	e.expect(CMRouteResolved, e.id)
 	e.move(StateInit)
-	require.NoError(e.tb, e.id.Connect(e.param("hello")))
+	require.NoError(e.tb, e.id.Connect(context.Background(), e.param("hello")))
 }
 
 func (e *end) request(listener CMID) {

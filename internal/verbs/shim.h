@@ -26,6 +26,10 @@ ALL_SYMBOLS(X)
 // load.c. On failure these change nothing, and leave the reason in detail.
 bool vl_load_verbs(const char *library, char *detail, size_t size);
 bool vl_load_cm(const char *library, char *detail, size_t size);
+bool vl_load_provider(const char *library, char *detail, size_t size);
+
+// vl_verbs_path is the file that libibverbs was loaded from.
+const char *vl_verbs_path(void);
 
 // scan.c. The calls that scan for devices.
 struct ibv_device **vl_get_device_list(int *n);

@@ -4,7 +4,6 @@ package verbs
 
 /*
 #cgo LDFLAGS: -ldl -lpthread
-#include <stdlib.h>
 #include "shim.h"
 */
 import "C"
@@ -12,40 +11,37 @@ import "C"
 import (
 	"errors"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"unsafe"
 )
 
-// System returns the host's RDMA stack, loading its libraries on the first call.
-// Without libibverbs it fails with a [*LoadError]. Without librdmacm only
-// [Driver.OpenCM] does.
-func System() (Driver, error) {
-	return loadOnce()
+// System returns the host's RDMA stack, loading libibverbs if that is not yet done.
+// Without it, System fails with a [*LoadError]. Without librdmacm only
+// [Driver.OpenCM] does. A shortage gives its errno, or [ErrNoDeviceFile].
+func System() (Driver, error) { return theSystem.load() }
+
+var theSystem = newSystem("libibverbs.so.1", "librdmacm.so.1")
+
+type system struct{ verbs, cm library }
+
+func newSystem(verbsLibrary, cmLibrary string) *system {
+	return &system{verbs: library{name: verbsLibrary, open: openVerbs}, cm: library{name: cmLibrary, open: openRDMACM}}
 }
 
-var loadOnce = sync.OnceValues(func() (Driver, error) {
-	return load("libibverbs.so.1", "librdmacm.so.1")
-})
-
-type system struct {
-	cmErr error // It says why librdmacm did not load.
-}
-
-func load(verbsLibrary, cmLibrary string) (Driver, error) {
-	verbsName, cmName := C.CString(verbsLibrary), C.CString(cmLibrary)
-	defer C.free(unsafe.Pointer(verbsName))
-	defer C.free(unsafe.Pointer(cmName))
-
-	var detail [512]C.char
-	if !C.vl_load_verbs(verbsName, &detail[0], C.size_t(len(detail))) {
-		return nil, &LoadError{Library: verbsLibrary, Detail: C.GoString(&detail[0])}
+func (s *system) load() (Driver, error) {
+	err := s.verbs.load()
+	switch {
+	case err == nil:
+		return s, nil
+	case IsShortage(err) && countDeviceFiles() == 0:
+		return nil, ErrNoDeviceFile
 	}
-	s := &system{}
-	if !C.vl_load_cm(cmName, &detail[0], C.size_t(len(detail))) {
-		s.cmErr = &LoadError{Library: cmLibrary, Detail: C.GoString(&detail[0])}
-	}
-	return s, nil
+	return nil, err
 }
 
 func (*system) Devices() ([]string, error) {
@@ -61,6 +57,15 @@ func (*system) Devices() ([]string, error) {
 	return names, nil
 }
 
+func (*system) LacksInfiniBand(name string) bool {
+	defer hostLane.enter("").leave()
+	files, _ := filepath.Glob("/sys/class/infiniband/" + name + "/ports/*/link_layer")
+	return len(files) > 0 && !slices.ContainsFunc(files, func(file string) bool {
+		layer, err := os.ReadFile(file)
+		return err != nil || strings.HasPrefix(string(layer), "InfiniBand")
+	})
+}
+
 func (*system) Open(name string) (Device, error) {
 	list, free, err := deviceList()
 	if err != nil {
@@ -69,25 +74,73 @@ func (*system) Open(name string) (Device, error) {
 	defer free()
 	for _, dev := range list {
 		if deviceName(dev) == name {
-			return openDevice(dev)
+			defer setUpLane.enter(name).leave()
+			d, err := openDevice(dev)
+			return d, blameShortage(err)
 		}
 	}
 	return nil, syscall.ENODEV
 }
 
 func (s *system) OpenCM() (CM, error) {
-	if s.cmErr != nil {
-		return nil, s.cmErr
+	if err := s.cm.load(); err != nil {
+		return nil, err
 	}
 	defer watchRemovals()
 	return openCM()
 }
 
-func (*system) Addresses() ([]netip.Addr, error) { return hostAddresses() }
-func (*system) Memory() Memory                   { return processMemory() }
+func (*system) Addresses() ([]netip.Addr, error) {
+	defer hostLane.enter("").leave()
+	return hostAddresses()
+}
 
-// deviceList scans for devices. Those not opened are valid until free is called.
+func (*system) Memory() Memory { return processMemory() }
+
+var (
+	// scanning is held for each scan. scan.c runs one at a time anyway, but those who
+	// wait there hold a thread.
+	scanning sync.Mutex
+
+	providersLoaded bool // loadProviders has run to its end. scanning guards it.
+)
+
+// deviceList scans for devices. Those not opened are valid until free is called. A
+// list that a shortage may have cut short is an error.
 func deviceList() (list []*C.struct_ibv_device, free func(), err error) {
+	scanning.Lock()
+	defer scanning.Unlock()
+	files := countDeviceFiles()
+	if err := shortage(workingDescriptors); err != nil {
+		if files == 0 {
+			return nil, func() {}, nil
+		}
+		return nil, nil, err
+	}
+	list, free, err = scanDevices()
+	if err != nil || len(list) >= files {
+		return list, free, err
+	}
+
+	// Either a device has no provider, or the descriptors ran out in mid-scan.
+	free()
+	if !providersLoaded {
+		if err := loadProviders(); err != nil {
+			return nil, nil, err
+		}
+		providersLoaded = true
+	}
+	list, free, err = scanDevices()
+	if err == nil && len(list) < files {
+		err = shortage(workingDescriptors)
+		if err != nil {
+			free()
+		}
+	}
+	return list, free, err
+}
+
+func scanDevices() (list []*C.struct_ibv_device, free func(), err error) {
 	var n C.int
 	first, errno := C.vl_get_device_list(&n)
 	switch {
@@ -96,7 +149,7 @@ func deviceList() (list []*C.struct_ibv_device, free func(), err error) {
 	case errors.Is(errno, syscall.ENOSYS): // The kernel has no RDMA support.
 		return nil, func() {}, nil
 	default:
-		return nil, nil, failure(errno)
+		return nil, nil, blameShortage(failure(errno))
 	}
 }
 

@@ -7,7 +7,10 @@ package verbs
 import "C"
 
 import (
+	"context"
+	"errors"
 	"math"
+	"net"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -32,9 +35,9 @@ type eventChannel struct {
 const scanFreshFor = 100 * time.Millisecond
 
 func openCM() (CM, error) {
-	channel, errno := C.vl_create_event_channel()
-	if channel == nil {
-		return nil, failure(errno)
+	channel, err := createEventChannel()
+	if err != nil {
+		return nil, err
 	}
 	events, err := newEventSource(int(channel.fd), "rdma_cm events")
 	if err != nil {
@@ -44,6 +47,20 @@ func openCM() (CM, error) {
 	c := &eventChannel{channel: channel, events: events}
 	c.checkGUIDs()
 	return c, nil
+}
+
+// createEventChannel also initialises librdmacm, the first time.
+func createEventChannel() (*C.struct_rdma_event_channel, error) {
+	scanning.Lock()
+	defer scanning.Unlock()
+	if err := shortage(workingDescriptors); err != nil {
+		return nil, err
+	}
+	channel, errno := C.vl_create_event_channel()
+	if channel == nil {
+		return nil, blameShortage(failure(errno))
+	}
+	return channel, nil
 }
 
 func (c *eventChannel) checkGUIDs() {
@@ -61,7 +78,7 @@ func (c *eventChannel) checkGUIDs() {
 }
 
 func (c *eventChannel) Rescan() {
-	C.vl_rescan()
+	rescan()
 	c.checkGUIDs()
 }
 
@@ -69,6 +86,7 @@ func (c *eventChannel) Close() error {
 	if !c.events.close() {
 		return ErrClosed
 	}
+	defer cmLane.enter("").leave()
 	C.rdma_destroy_event_channel(c.channel)
 	return nil
 }
@@ -77,6 +95,7 @@ func (c *eventChannel) NewID() (CMID, error) {
 	if time.Since(*c.scanned.Load()) > scanFreshFor {
 		c.checkGUIDs()
 	}
+	defer cmLane.enter("").leave()
 	var id *C.struct_rdma_cm_id
 	result, errno := C.rdma_create_id(c.channel, &id, 0, C.RDMA_PS_TCP)
 	if err := check(result, errno); err != nil {
@@ -115,7 +134,14 @@ func (c *eventChannel) NextEvent() (CMEvent, error) {
 		event.Param.PrivateData = C.GoBytes(unsafe.Pointer(&e.data), C.int(n))
 	}
 	if e.new_id != nil {
-		event.NewID = c.tag(e.new_id)
+		id := c.tag(e.new_id)
+		id.engaged = true
+		event.NewID = id
+	}
+	// librdmacm opens a device when an address first resolves to it, and hides why that failed.
+	var errno syscall.Errno
+	if event.Type == CMAddrError && errors.As(shortage(workingDescriptors), &errno) {
+		event.Status = -int(errno)
 	}
 	return event, nil
 }
@@ -124,6 +150,15 @@ type cmID struct {
 	id      *C.struct_rdma_cm_id
 	tag     uint64
 	channel *eventChannel
+	engaged bool // A request has been sent or received, so there is a peer that can withdraw.
+	remote  netip.AddrPort
+	knock   net.Conn // knockUntilAnswered leaves it open.
+}
+
+// enter takes a place in l, for the id's device.
+func (c *cmID) enter(l *lane) pass {
+	device, _ := c.Device()
+	return l.enter(device)
 }
 
 func (c *cmID) Tag() uint64 { return c.tag }
@@ -144,6 +179,7 @@ func (c *cmID) LocalAddr() netip.AddrPort {
 }
 
 func (c *cmID) SetTOS(tos uint8) error {
+	defer c.enter(cmLane).leave()
 	result, errno := C.rdma_set_option(c.id, C.RDMA_OPTION_ID, C.RDMA_OPTION_ID_TOS, unsafe.Pointer(&tos), 1)
 	return check(result, errno)
 }
@@ -153,11 +189,17 @@ func (c *cmID) Bind(addr netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
+	defer c.enter(cmLane).leave()
 	result, errno := C.rdma_bind_addr(c.id, sockaddrToC(sa))
-	return check(result, errno)
+	err = check(result, errno)
+	if errors.Is(err, syscall.ENODEV) {
+		return blameShortage(err) // librdmacm may have failed to open the device.
+	}
+	return err
 }
 
 func (c *cmID) Listen(backlog int) error {
+	defer c.enter(cmLane).leave()
 	result, errno := C.rdma_listen(c.id, C.int(backlog))
 	return check(result, errno)
 }
@@ -177,6 +219,8 @@ func (c *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort, timeout time.Dura
 	if err != nil {
 		return err
 	}
+	c.remote = dst
+	defer c.enter(cmLane).leave()
 	result, errno := C.rdma_resolve_addr(c.id, sockaddrToC(from), sockaddrToC(to), milliseconds(timeout))
 	return check(result, errno)
 }
@@ -185,7 +229,9 @@ func (c *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort, timeout time.Dura
 // crashes on fetching the event of an id that resolved to no context.
 func (c *cmID) bindToDevice(src netip.Addr, dst netip.AddrPort) (err error) {
 	if !src.IsValid() || src.IsUnspecified() {
+		place := hostLane.enter("")
 		src, err = routeSource(dst)
+		place.leave()
 		if err != nil {
 			return err
 		}
@@ -200,6 +246,7 @@ func (c *cmID) bindToDevice(src netip.Addr, dst netip.AddrPort) (err error) {
 }
 
 func (c *cmID) ResolveRoute(timeout time.Duration) error {
+	defer c.enter(cmLane).leave()
 	if !c.hasDevice() {
 		return syscall.ENODEV
 	}
@@ -208,6 +255,27 @@ func (c *cmID) ResolveRoute(timeout time.Duration) error {
 }
 
 func (c *cmID) QPAttr(state QPState) (QPAttr, QPMask, error) {
+	defer c.enter(cmLane).leave()
+	attr, mask, err := c.initQPAttr(state)
+	return attr, mask, c.blamePeer(err)
+}
+
+// blamePeer returns ECONNRESET if err came of the peer's withdrawal, and otherwise err.
+// The kernel then gives EINVAL, as it does for a bad argument. But the attributes for
+// INIT take no argument, and are there for as long as the connection is.
+func (c *cmID) blamePeer(err error) error {
+	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ENOTCONN) || errors.Is(err, syscall.ECONNABORTED) {
+		return syscall.ECONNRESET
+	}
+	if c.engaged && errors.Is(err, syscall.EINVAL) {
+		if _, _, err := c.initQPAttr(StateInit); errors.Is(err, syscall.EINVAL) {
+			return syscall.ECONNRESET
+		}
+	}
+	return err
+}
+
+func (c *cmID) initQPAttr(state QPState) (QPAttr, QPMask, error) {
 	attr := C.struct_ibv_qp_attr{qp_state: C.uint32_t(state)}
 	var mask C.int
 	result, errno := C.rdma_init_qp_attr(c.id, &attr, &mask)
@@ -218,17 +286,27 @@ func (c *cmID) QPAttr(state QPState) (QPAttr, QPMask, error) {
 	return qpAttrFromC(&attr), QPMask(mask) & maskAll, nil
 }
 
-func (c *cmID) Connect(p ConnParam) error {
-	return c.withParam(p, func(param *C.struct_rdma_conn_param) error {
-		result, errno := C.rdma_connect(c.id, param)
-		return check(result, errno)
+func (c *cmID) Connect(ctx context.Context, p ConnParam) error {
+	err := c.withParam(p, func(param *C.struct_rdma_conn_param) error {
+		connect := func() error {
+			result, errno := C.rdma_connect(c.id, param)
+			return check(result, errno)
+		}
+		if c.connectBlocks() {
+			return c.connectSiw(ctx, connect)
+		}
+		defer c.enter(cmLane).leave()
+		return connect()
 	})
+	c.engaged = err == nil
+	return err
 }
 
 func (c *cmID) Accept(p ConnParam) error {
+	defer c.enter(cmLane).leave()
 	return c.withParam(p, func(param *C.struct_rdma_conn_param) error {
 		result, errno := C.rdma_accept(c.id, param)
-		return check(result, errno)
+		return c.blamePeer(check(result, errno))
 	})
 }
 
@@ -256,16 +334,25 @@ func (c *cmID) withParam(p ConnParam, call func(*C.struct_rdma_conn_param) error
 }
 
 func (c *cmID) Reject() error {
+	defer c.enter(cmLane).leave()
 	result, errno := C.rdma_reject(c.id, nil, 0)
 	return check(result, errno)
 }
 
 func (c *cmID) Establish() error {
+	defer c.enter(cmLane).leave()
 	result, errno := C.rdma_establish(c.id)
-	return check(result, errno)
+	return c.blamePeer(check(result, errno))
+}
+
+func (c *cmID) BlocksUntilAnswered() bool { return c.iwarp() }
+
+func (c *cmID) iwarp() bool {
+	return c.hasDevice() && c.id.verbs.device.transport_type == C.IBV_TRANSPORT_IWARP
 }
 
 func (c *cmID) Disconnect() error {
+	defer c.enter(hangUpLane).leave()
 	if !c.hasDevice() {
 		return syscall.ENODEV
 	}
@@ -275,6 +362,8 @@ func (c *cmID) Disconnect() error {
 
 func (c *cmID) Close() error {
 	return destroy(&c.id, func(id *C.struct_rdma_cm_id) error {
+		c.dropKnock()
+		defer c.enter(hangUpLane).leave()
 		result, errno := C.rdma_destroy_id(id)
 		return check(result, errno)
 	})

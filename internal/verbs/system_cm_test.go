@@ -3,6 +3,7 @@
 package verbs
 
 import (
+	"context"
 	"net/netip"
 	"syscall"
 	"testing"
@@ -44,7 +45,7 @@ func TestDeviceIDWithoutADeviceFailsCleanly(t *testing.T) {
 		assert.False(t, id.LocalAddr().IsValid())
 		assert.Equal(t, syscall.EINVAL, id.Bind(netip.AddrPort{}))
 		assert.Equal(t, syscall.ENODEV, id.ResolveRoute(patience))
-		assert.Equal(t, syscall.ENODEV, id.Connect(ConnParam{}))
+		assert.Equal(t, syscall.ENODEV, id.Connect(context.Background(), ConnParam{}))
 		assert.Equal(t, syscall.ENODEV, id.Accept(ConnParam{}))
 		assert.Equal(t, syscall.ENODEV, id.Disconnect())
 	})

@@ -17,6 +17,7 @@ import (
 )
 
 type completionQueue struct {
+	device string
 	cq     *C.struct_ibv_cq
 	waiter C.struct_vl_waiter
 	file   *os.File // It owns the completion channel's descriptor.
@@ -44,6 +45,7 @@ const (
 )
 
 func (d *device) NewCQ(depth int, tag uint64) (CQ, error) {
+	defer setUpLane.enter(d.name).leave()
 	channel, errno := C.ibv_create_comp_channel(d.context)
 	if channel == nil {
 		return nil, failure(errno)
@@ -59,7 +61,7 @@ func (d *device) NewCQ(depth int, tag uint64) (CQ, error) {
 		_ = destroyChannel(channel)
 		return nil, err
 	}
-	q := &completionQueue{cq: cq, file: file, raw: raw}
+	q := &completionQueue{device: d.name, cq: cq, file: file, raw: raw}
 	q.waiter.cq = C.uintptr_t(uintptr(unsafe.Pointer(cq)))
 	q.callback = q.pollOrArm
 	return q, nil
@@ -97,6 +99,7 @@ func (q *completionQueue) Close() error {
 	if q.users.Load() > 0 {
 		return syscall.EBUSY
 	}
+	defer teardownLane.enter(q.device).leave()
 	C.ibv_ack_cq_events(q.cq, q.waiter.unacked)
 	q.waiter.unacked = 0
 	channel := q.cq.channel

@@ -16,6 +16,7 @@ import (
 )
 
 type device struct {
+	name     string
 	context  *C.struct_ibv_context
 	pd       *C.struct_ibv_pd
 	events   *eventSource
@@ -27,7 +28,7 @@ func openDevice(dev *C.struct_ibv_device) (Device, error) {
 	if context == nil {
 		return nil, failure(errno)
 	}
-	d := &device{context: context}
+	d := &device{name: deviceName(dev), context: context}
 	if err := d.init(); err != nil {
 		_ = d.release()
 		return nil, err
@@ -61,6 +62,7 @@ func (d *device) Close() error {
 	if !d.events.close() {
 		return ErrClosed
 	}
+	defer teardownLane.enter(d.name).leave()
 	return d.release()
 }
 
@@ -96,6 +98,7 @@ func (d *device) iwarp() bool {
 }
 
 func (d *device) Attr() (DeviceAttr, error) {
+	defer setUpLane.enter(d.name).leave()
 	a, err := d.query()
 	if err != nil {
 		return DeviceAttr{}, err
@@ -113,6 +116,11 @@ func (d *device) Attr() (DeviceAttr, error) {
 }
 
 func (d *device) Port(num uint8) (PortAttr, error) {
+	defer setUpLane.enter(d.name).leave()
+	return d.queryPort(num)
+}
+
+func (d *device) queryPort(num uint8) (PortAttr, error) {
 	// The spare room is for a provider that writes today's longer structure.
 	var buf struct {
 		attr C.struct_ibv_port_attr
@@ -136,6 +144,7 @@ func (d *device) Port(num uint8) (PortAttr, error) {
 }
 
 func (d *device) GID(port uint8, index int) (GIDEntry, error) {
+	defer setUpLane.enter(d.name).leave()
 	if C.vl_symbols._ibv_query_gid_ex == nil {
 		return d.sysfsGID(port, index)
 	}
@@ -157,7 +166,7 @@ func (d *device) sysfsGID(port uint8, index int) (GIDEntry, error) {
 	if gid == (C.union_ibv_gid{}) {
 		return GIDEntry{}, syscall.ENODATA
 	}
-	attr, err := d.Port(port)
+	attr, err := d.queryPort(port)
 	if err != nil {
 		return GIDEntry{}, err
 	}
@@ -171,12 +180,15 @@ func (d *device) sysfsGID(port uint8, index int) (GIDEntry, error) {
 		return GIDEntry{GID: gid, Type: GIDRoCEv2}, nil
 	case err == nil, os.IsNotExist(err): // A kernel without the file has only RoCE v1.
 		return GIDEntry{GID: gid, Type: GIDRoCEv1}, nil
+	case IsShortage(err):
+		return GIDEntry{}, bareErrno(err)
 	default:
 		return GIDEntry{}, syscall.EINVAL
 	}
 }
 
 func (d *device) PKey(port uint8, index int) (uint16, error) {
+	defer setUpLane.enter(d.name).leave()
 	var key C.uint16_t
 	result, errno := C.ibv_query_pkey(d.context, C.uint8_t(port), C.int(index), &key)
 	if err := check(result, errno); err != nil {
@@ -188,21 +200,25 @@ func (d *device) PKey(port uint8, index int) (uint16, error) {
 type region struct {
 	mr         *C.struct_ibv_mr
 	lkey, rkey uint32
+	device     string
+	size       int
 }
 
 func (d *device) Register(mem []byte, access Access) (Region, error) {
+	defer laneToPin(len(mem)).enter(d.name).leave()
 	addr := uintptr(unsafe.Pointer(unsafe.SliceData(mem)))
 	mr, errno := C.ibv_reg_mr(d.pd, C.uintptr_t(addr), C.size_t(len(mem)), C.int(access))
 	if mr == nil {
 		return nil, failure(errno)
 	}
-	return &region{mr: mr, lkey: uint32(mr.lkey), rkey: uint32(mr.rkey)}, nil
+	return &region{mr: mr, lkey: uint32(mr.lkey), rkey: uint32(mr.rkey), device: d.name, size: len(mem)}, nil
 }
 
 func (r *region) LKey() uint32 { return r.lkey }
 func (r *region) RKey() uint32 { return r.rkey }
 
 func (r *region) Close() error {
+	defer laneToPin(r.size).enter(r.device).leave()
 	return destroy(&r.mr, func(mr *C.struct_ibv_mr) error {
 		result, errno := C.ibv_dereg_mr(mr)
 		return check(result, errno)
@@ -210,18 +226,21 @@ func (r *region) Close() error {
 }
 
 type window struct {
-	mw *C.struct_ibv_mw
+	mw     *C.struct_ibv_mw
+	device string
 }
 
 func (d *device) NewWindow() (Window, error) {
+	defer memoryLane.enter(d.name).leave()
 	mw, errno := C.vl_alloc_mw(d.context, d.pd)
 	if mw == nil {
 		return nil, failure(errno)
 	}
-	return &window{mw: mw}, nil
+	return &window{mw: mw, device: d.name}, nil
 }
 
 func (w *window) Close() error {
+	defer memoryLane.enter(w.device).leave()
 	return destroy(&w.mw, func(mw *C.struct_ibv_mw) error {
 		return shimError(C.vl_dealloc_mw(mw))
 	})

@@ -19,6 +19,7 @@ type queuePair struct {
 }
 
 func (d *device) NewQP(cq CQ, caps QPCaps, tag uint64) (QP, error) {
+	defer setUpLane.enter(d.name).leave()
 	q, ok := cq.(*completionQueue)
 	if !ok || q.cq == nil {
 		return nil, syscall.EINVAL
@@ -74,6 +75,7 @@ func (q *queuePair) Bind(id uint64, w Window, r Region, access Access) (uint32, 
 }
 
 func (q *queuePair) Modify(attr *QPAttr, mask QPMask) error {
+	defer setUpLane.enter(q.cq.device).leave()
 	a := qpAttrToC(attr)
 	if mask&MaskMTU != 0 && a.path_mtu == 0 {
 		return syscall.EINVAL
@@ -83,6 +85,7 @@ func (q *queuePair) Modify(attr *QPAttr, mask QPMask) error {
 }
 
 func (q *queuePair) Query() (QPAttr, error) {
+	defer setUpLane.enter(q.cq.device).leave()
 	var (
 		a    C.struct_ibv_qp_attr
 		init C.struct_ibv_qp_init_attr
@@ -98,6 +101,7 @@ func (q *queuePair) Close() error {
 	if q.qp == nil {
 		return ErrClosed
 	}
+	defer teardownLane.enter(q.cq.device).leave()
 	result, errno := C.ibv_destroy_qp(q.qp)
 	err := check(result, errno)
 	// Any other failure means a removed device, and must not keep the CQ open.

@@ -18,7 +18,7 @@ func TestMissingLibibverbsIsALoadError(t *testing.T) {
 		"libverbline-absent.so.1": "libverbline-absent.so.1",
 		"libm.so.6":               "ibv_get_device_list",
 	} {
-		driver, err := load(library, "librdmacm.so.1")
+		driver, err := newSystem(library, "librdmacm.so.1").load()
 		assert.Nil(t, driver)
 		var loadErr *LoadError
 		require.ErrorAs(t, err, &loadErr)
@@ -28,7 +28,7 @@ func TestMissingLibibverbsIsALoadError(t *testing.T) {
 }
 
 func TestMissingLibrdmacmFailsOnlyOpenCM(t *testing.T) {
-	driver, err := load("libibverbs.so.1", "libverbline-absent.so.1")
+	driver, err := newSystem("libibverbs.so.1", "libverbline-absent.so.1").load()
 	require.NoError(t, err)
 	_, err = driver.Devices()
 	require.NoError(t, err)

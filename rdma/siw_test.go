@@ -1,0 +1,61 @@
+package rdma
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/internal/testbed"
+)
+
+func TestGuestDeadSiwPeersHoldFewThreadsAndHoldNobodyUp(t *testing.T) {
+	const firstPort, deadPorts, diallers = 20000, 50, 100
+	testbed.Guest(t)
+	r := newDeviceRig(t, "siw0")
+	requests := make(chan *Request, diallers)
+	healing := r.server.Listen(firstPort, r.opts, func(req *Request) { requests <- req })
+	defer healing.Close()
+	addr := r.endpoints(healing)[0].Addr.Addr()
+	r.connect()
+	testbed.Shell(r, fmt.Sprintf(`echo 'table inet dead { chain in { type filter hook input priority 0; tcp dport %d-%d drop; }; }' | nft -f -`,
+		firstPort, firstPort+deadPorts-1))
+	repair := sync.OnceFunc(func() { testbed.Shell(r, "nft delete table inet dead") })
+	defer repair()
+
+	ctx, cancel := context.WithCancel(r.ctx)
+	var dials sync.WaitGroup
+	defer dials.Wait()
+	defer cancel()
+	before := testbed.UsageOf(r, os.Getpid()).Threads
+	for i := range diallers {
+		host := r.client.WithBudget(1 << 20)
+		if i >= 5 {
+			host = r.client
+		}
+		r.Cleanup(host.Trim)
+		q, err := host.Resolve(ctx, netip.AddrPortFrom(addr, uint16(firstPort+i%deadPorts)), r.opts)
+		require.NoError(r, err)
+		dials.Go(func() {
+			defer q.Close()
+			assert.Error(r, q.Connect(ctx, nil, 4096))
+		})
+	}
+
+	client, server := r.connect()
+	client.sendTo(server, Floor, []byte("others are not held up"))
+	testbed.Eventually(r, "no thread is left in rdma_connect", func() bool {
+		return !strings.Contains(testbed.Shell(r, fmt.Sprintf("cat /proc/%d/task/*/stack", os.Getpid())), "siw_connect")
+	})
+	assert.LessOrEqual(r, testbed.UsageOf(r, os.Getpid()).Threads, before+10)
+
+	repair()
+	await(r, requests).Reject()
+	await(r, requests).Reject()
+}
