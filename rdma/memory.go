@@ -22,6 +22,8 @@ type Memory struct {
 	// The budget's lock guards these.
 	pins    []*Pin
 	refused time.Time // A device last refused it then; not every kind of mapping can be pinned.
+
+	registering chan struct{} // While a Pin call registers it, others wait for this to close.
 }
 
 // Map returns n bytes of new, zeroed pages.
@@ -63,6 +65,10 @@ func (m *Memory) Close() {
 
 func (m *Memory) pinnableBy(q *QueuePair) bool { return !m.goMemory && m.host == q.dev.host }
 
+func (m *Memory) pinIndex(dev *device) int {
+	return slices.IndexFunc(m.pins, func(p *Pin) bool { return p.dev == dev })
+}
+
 // A Pin is a Memory's registration with one device. No peer can reach it.
 type Pin struct {
 	region
@@ -80,7 +86,13 @@ func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
 	b := &m.host.budget
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if i := slices.IndexFunc(m.pins, func(p *Pin) bool { return p.dev == q.dev }); i >= 0 {
+	for m.registering != nil && m.pinIndex(q.dev) < 0 {
+		done := m.registering
+		b.mu.Unlock()
+		<-done
+		b.mu.Lock()
+	}
+	if i := m.pinIndex(q.dev); i >= 0 {
 		m.pins[i].users++
 		m.pins[i].stale = false
 		return m.pins[i], nil
@@ -93,7 +105,10 @@ func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
 	if m.readOnly {
 		access = 0
 	}
+	m.registering = make(chan struct{})
 	r, err := b.pinInPlace(q.dev, m.bytes, access)
+	close(m.registering)
+	m.registering = nil
 	if err != nil {
 		if errors.As(err, new(*OpError)) {
 			m.refused = time.Now()

@@ -58,7 +58,8 @@ func (b *budget) pin(dev *device, least, most int, access verbs.Access, loan boo
 }
 
 // pinInPlace registers mem, which is mapped already, as a loan. The caller holds
-// b.mu and a reference to dev.
+// b.mu and a reference to dev. The memory may be of any size, so b.mu is let go
+// while the device works, with the bytes reserved.
 func (b *budget) pinInPlace(dev *device, mem []byte, access verbs.Access) (region, error) {
 	need := pagesOf(mem)
 	b.refresh()
@@ -70,12 +71,15 @@ func (b *budget) pinInPlace(dev *device, mem []byte, access verbs.Access) (regio
 		b.noteRefusal()
 		return region{}, ErrNoLoan
 	}
+	b.add(need, true)
+	b.mu.Unlock()
 	raw, err := dev.raw.Register(mem, access)
+	b.mu.Lock()
 	if err != nil {
+		b.add(-need, true)
 		return region{}, fmt.Errorf("%w: %w", ErrNoLoan, b.kernelRefused(dev.name, need, err))
 	}
 	dev.retain()
-	b.add(need, true)
 	return region{dev: dev, mem: mem, raw: raw, loan: true, inPlace: true}, nil
 }
 

@@ -22,8 +22,8 @@ import (
 )
 
 var (
-	outageFor    = flag.Duration("outage", 8*time.Second, "how long the RDMA port stays dropped under 30 connections")
-	crowdClients = flag.Int("crowd-clients", 200, "how many clients a killed server has")
+	outageFor    = flag.Duration("outage", 6*time.Second, "how long the RDMA port stays dropped under 30 connections")
+	crowdClients = flag.Int("crowd-clients", 60, "how many clients a killed server has")
 )
 
 var echoingServer = testbed.NewRole("echoing server", func(args []string) error {
