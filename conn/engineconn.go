@@ -62,7 +62,8 @@ func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (
 	s.holders.Store(2)
 	cfg := engine.Config{
 		Socket: socket, Window: handshake.ByteWindow(r.messages), PeerWindow: peer.Window,
-		Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Owner: (*engineOwner)(s),
+		Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Workers: &t.workers,
+		Owner:    (*engineOwner)(s),
 		Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if r.dialler {

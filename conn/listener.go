@@ -156,7 +156,9 @@ func (l *listener) serve() {
 			_ = socket.Close() // The listener has closed.
 			return
 		}
-		l.running.Go(func() {
+		l.running.Add(1)
+		l.t.workers.Go(func() {
+			defer l.running.Done()
 			defer seat.leave()
 			c, err := l.t.handshakeAsListener(withSeat(l.ctx, seat), socket, l.messages)
 			if err != nil {

@@ -79,9 +79,8 @@ func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *n
 
 // open connects a socket, and sends the hello.
 func (n *negotiation) open(ctx context.Context) error {
-	queueing, cancel := context.WithTimeout(ctx, n.rdmaTimeout/2)
-	turn, _ := n.t.greeting.Wait(queueing, greetingPace) // Without a turn the hello is only more likely to be late.
-	cancel()
+	// Without a turn, the hello is only more likely to be late.
+	turn, _ := n.t.greeting.WaitUpTo(ctx, greetingPace, n.rdmaTimeout/2)
 	defer turn.End()
 
 	began := time.Now()
@@ -106,10 +105,10 @@ func (n *negotiation) greet(socket net.Conn) {
 func (n *negotiation) start(ctx context.Context) {
 	ctx, n.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	n.done = make(chan agreement, 1)
-	go func() {
+	n.t.workers.Go(func() {
 		defer n.cancel()
 		n.done <- n.run(ctx)
-	}()
+	})
 }
 
 // abandon ends the negotiation, and frees whatever it has made.
@@ -236,7 +235,7 @@ func (n *negotiation) shake(ctx context.Context) (handshake.Outcome, error) {
 	}
 
 	socket := n.lines.Conn
-	_ = socket.SetDeadline(time.Now().Add(handshakeWithin)) // On a closed socket the next call fails too.
+	_ = socket.SetReadDeadline(time.Now().Add(handshakeWithin)) // On a closed socket the next call fails too.
 	offer, err := handshake.ReceiveOffer(n.lines)
 	if err != nil {
 		return handshake.Outcome{}, err

@@ -16,6 +16,7 @@ import (
 	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/internal/workers"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -27,6 +28,7 @@ type Transport struct {
 	invalid error // If the Config or the environment is invalid, every dial and listen returns this.
 	side    *handshake.Side
 	sweeper progress.Sweeper
+	workers workers.Pool
 	spin    progress.SpinPolicy
 	pool    *buffer.Pool
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
@@ -202,6 +204,7 @@ func (t *Transport) Close() error {
 	}
 	closing.Wait()
 	t.busy.Wait()
+	t.workers.Close()
 	t.pool.Close()
 	t.side.Host.Trim()
 	return errors.Join(errs...)

@@ -114,7 +114,7 @@ func (e *Engine) streamEnded() {
 // startWorker starts a goroutine that must end with endWorker.
 func (e *Engine) startWorker(run func()) {
 	e.workers++
-	go run()
+	e.cfg.Workers.Go(run)
 }
 
 // endWorker unlocks the engine. The last worker frees what is left, and tells the owner.

@@ -11,6 +11,7 @@ import (
 	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/internal/workers"
 )
 
 // A Config is what the handshake and the Transport settled.
@@ -32,6 +33,7 @@ type Config struct {
 
 	Spin    progress.SpinPolicy
 	Sweeper *progress.Sweeper
+	Workers *workers.Pool
 	Owner   Owner
 
 	// Busy, which may be nil, is called once the socket has carried enough to make a polled

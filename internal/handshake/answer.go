@@ -157,9 +157,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 // inTurn connects and proves a queue pair when its turn has come. If that takes too long
 // it calls turnDown instead.
 func (s *Side) inTurn(a *attempt, turnDown func(), connect func() error) error {
-	lift := a.limit(answerQueueTimeout)
-	turn, ok := s.answering.Wait(a.ctx, devicePace)
-	lift()
+	turn, ok := s.answering.WaitUpTo(a.ctx, devicePace, answerQueueTimeout)
 	if !ok {
 		turnDown()
 		return errAnswerQueue

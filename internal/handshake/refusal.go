@@ -48,8 +48,7 @@ func (r *Refusal) Unwrap() error { return r.Err }
 // Lasting reports whether the cause will hold for as long as a connection lives.
 // Any other cause is passing, and RDMA is worth trying again.
 func (r *Refusal) Lasting() bool {
-	var fromPeer peerError
-	if errors.As(r.Err, &fromPeer) {
+	if fromPeer, ok := r.Err.(peerError); ok { //nolint:errorlint // A handshake's refusal holds it bare.
 		return !fromPeer.Passing // The two sides must agree, even on a code that only one knows.
 	}
 	return r.byChoice || slices.Contains([]Code{Disabled, NoLibrary, NoDevice, Proxy, PlainPeer, Incompatible}, r.Code)
@@ -72,8 +71,11 @@ var errLazy = &Refusal{Code: Lazy, Err: errors.New("LazyRDMA is set, and the con
 
 // Classify returns the refusal that err amounts to, or nil if err is nil.
 func Classify(err error) *Refusal {
+	if refusal, bare := err.(*Refusal); bare || err == nil { //nolint:errorlint // The usual case is spared the search.
+		return refusal
+	}
 	var refusal *Refusal
-	if err == nil || errors.As(err, &refusal) {
+	if errors.As(err, &refusal) {
 		return refusal
 	}
 	is := func(causes ...error) bool {
@@ -96,10 +98,7 @@ func Classify(err error) *Refusal {
 		errors.As(err, new(*rdma.CompletionError)):
 		refusal.Code = Path
 	case errors.As(err, &fromPeer):
-		refusal.Code, refusal.Peer = Code(fromPeer.Code), true
-		if !slices.Contains(codes, refusal.Code) {
-			refusal.Code = Incompatible
-		}
+		refusal.Code, refusal.Peer = fromPeer.code(), true
 	}
 	return refusal
 }
@@ -109,14 +108,30 @@ func Explain(err error) *wire.Reason {
 	if err == nil {
 		return nil
 	}
-	text, refusal := err.Error(), Classify(err)
+	refusal := Classify(err)
+	if refusal.Code == Lazy {
+		return &wire.Reason{Code: string(Lazy), Passing: true} // A short connection would pay for the text.
+	}
+	text := err.Error()
 	return &wire.Reason{Code: string(refusal.Code), Text: text[:min(len(text), wire.MaxReason)], Passing: !refusal.Lasting()}
 }
 
 // A peerError is the peer's own account of why it does without RDMA.
 type peerError wire.Reason
 
-func (e peerError) Error() string { return "the peer reports: " + wire.Printable([]byte(e.Text)) }
+func (e peerError) Error() string {
+	if Code(e.Code) == Lazy {
+		e.Text = errLazy.Error()
+	}
+	return "the peer reports: " + wire.Printable([]byte(e.Text))
+}
+
+func (e peerError) code() Code {
+	if !slices.Contains(codes, Code(e.Code)) {
+		return Incompatible
+	}
+	return Code(e.Code)
+}
 
 // PeerCause is the reverse of [Explain], for a peer that has left a link. r is nil if
 // it did not say why.
@@ -131,7 +146,7 @@ func peerRefusal(r *wire.Reason) *Refusal {
 	if r == nil {
 		return nil
 	}
-	return Classify(peerError(*r))
+	return &Refusal{Code: peerError(*r).code(), Peer: true, Err: peerError(*r)}
 }
 
 // moreTelling picks the refusal that is nearer the cause; either may be nil. When

@@ -6,6 +6,7 @@ package pace
 
 import (
 	"context"
+	"math"
 	"sync"
 	"time"
 )
@@ -37,6 +38,11 @@ type Turn struct {
 
 // Wait returns a turn, or false if ctx ends first. All calls on q must give the same rule.
 func (q *Queue) Wait(ctx context.Context, rule Rule) (Turn, bool) {
+	return q.WaitUpTo(ctx, rule, math.MaxInt64)
+}
+
+// WaitUpTo is Wait that also gives up after patience.
+func (q *Queue) WaitUpTo(ctx context.Context, rule Rule, patience time.Duration) (Turn, bool) {
 	q.made.Do(func() { q.turns = make(chan struct{}, rule.Turns) })
 	turn := Turn{release: func() { <-q.turns }}
 	select {
@@ -45,6 +51,8 @@ func (q *Queue) Wait(ctx context.Context, rule Rule) (Turn, bool) {
 		turn.Queued = true
 		select {
 		case q.turns <- struct{}{}:
+		case <-time.After(patience):
+			return turn, false
 		case <-ctx.Done():
 			return turn, false
 		}

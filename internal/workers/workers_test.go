@@ -1,0 +1,38 @@
+package workers
+
+import (
+	"runtime"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestGoroutinesAreReusedAndThenEnd(t *testing.T) {
+	for name, end := range map[string]func(*Pool){"idle": func(*Pool) { time.Sleep(idleFor) }, "closed": (*Pool).Close} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var p Pool
+				before, release := runtime.NumGoroutine(), make(chan struct{})
+				for range 5 {
+					for range 3 {
+						p.Go(func() { <-release })
+					}
+					for range 3 {
+						release <- struct{}{}
+					}
+					synctest.Wait()
+					assert.Len(t, p.idle, 3)
+				}
+				end(&p)
+				synctest.Wait()
+				assert.LessOrEqual(t, runtime.NumGoroutine(), before)
+
+				p.Go(func() { <-release })
+				p.Close()
+				release <- struct{}{} // The bubble fails if that goroutine stays.
+			})
+		})
+	}
+}
