@@ -29,7 +29,7 @@ func shortage(n int) error {
 			return err
 		}
 		if err == nil {
-			defer unix.Close(fd)
+			defer discard(fd)
 		}
 	}
 	return nil

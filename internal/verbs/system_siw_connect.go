@@ -109,13 +109,13 @@ func (c *cmID) interruptibly(ctx context.Context, connect func() error) error {
 	if err != nil {
 		return err
 	}
-	defer unix.Close(inert)
+	defer discard(inert)
 	shared := c.id.channel
 	fd, err := unix.FcntlInt(uintptr(shared.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	defer unix.Close(fd)
+	defer discard(fd)
 	own := (*C.struct_rdma_event_channel)(C.malloc(C.sizeof_struct_rdma_event_channel))
 	defer C.free(unsafe.Pointer(own))
 	own.fd = C.int(fd)
