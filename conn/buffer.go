@@ -38,6 +38,9 @@ func (t *Transport) newBuffer(part buffer.Part) Buffer {
 // Alloc returns a Buffer of n zeroed bytes, outside Go's heap and starting on a
 // page. Released memory is kept for reuse, with its registration, for a second or two.
 func (t *Transport) Alloc(n int) (Buffer, error) {
+	if t.isZero() {
+		return Buffer{}, errZeroTransport
+	}
 	if n < 0 {
 		return Buffer{}, fmt.Errorf("verbline: cannot allocate %d bytes", n)
 	}
@@ -54,10 +57,17 @@ func (t *Transport) Alloc(n int) (Buffer, error) {
 // Go's own memory is accepted, and is copied instead of pinned. Only cgo's pointer
 // check can recognise it, so under GODEBUG=cgocheck=0 it is pinned like any other.
 // That is unsafe: with that setting, pass only memory that you have mapped.
-func (t *Transport) Register(mem []byte) Buffer { return t.newBuffer(t.pool.Adopt(mem, false)) }
+func (t *Transport) Register(mem []byte) Buffer { return t.register(mem, false) }
 
 // RegisterReadOnly is [Transport.Register] for memory that must not be written.
-func (t *Transport) RegisterReadOnly(mem []byte) Buffer { return t.newBuffer(t.pool.Adopt(mem, true)) }
+func (t *Transport) RegisterReadOnly(mem []byte) Buffer { return t.register(mem, true) }
+
+func (t *Transport) register(mem []byte, readOnly bool) Buffer {
+	if t.isZero() {
+		panic(errZeroTransport)
+	}
+	return t.newBuffer(t.pool.Adopt(mem, readOnly))
+}
 
 func (b Buffer) live() bool { return b.counter != nil && b.counter.Load() == b.generation }
 
@@ -88,6 +98,9 @@ func (b Buffer) Slice(from, to int) Buffer {
 func (b Buffer) Wait(ctx context.Context) error {
 	if !b.live() {
 		return ErrReleased
+	}
+	if ctx == nil {
+		return errNilContext
 	}
 	return b.part.Wait(ctx)
 }

@@ -30,6 +30,9 @@ func (t *Transport) DialContext(ctx context.Context, network, address string) (n
 }
 
 func (t *Transport) dial(ctx context.Context, network, address string, messages bool) (net.Conn, error) {
+	if ctx == nil {
+		panic(errNilContext) // So does net.Dialer.
+	}
 	if err := t.beginCall(network); err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
@@ -40,7 +43,7 @@ func (t *Transport) dial(ctx context.Context, network, address string, messages 
 	defer cancel()
 	defer context.AfterFunc(t.ctx, cancel)()
 
-	c, err := d.run(ctx)
+	c, err := t.handOut(d.run(ctx))
 	if err == nil {
 		return c, nil
 	}

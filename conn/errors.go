@@ -73,5 +73,8 @@ type ShortBufferError struct {
 
 // Error gives both lengths.
 func (e *ShortBufferError) Error() string {
+	if e == nil {
+		return "<nil>"
+	}
 	return fmt.Sprintf("a message of %d bytes does not fit in %d; it is kept for a larger buffer", e.Size, e.Room)
 }

@@ -16,22 +16,24 @@ func init() {
 	testhook.Install(testhook.Hooks[Config, Transport, MessageConn]{
 		NewTransportOn: func(host *rdma.Host, cfg Config) (*Transport, error) {
 			t := newTransport(cfg, host)
+			t.keepsDropped = true
 			return t, t.invalid
 		},
+		CloseDropped:  func(t *Transport) { t.keepsDropped = false },
 		ConnectByHand: func(t *Transport) { t.side.ByHand = true },
 		DialOver: func(ctx context.Context, t *Transport, socket net.Conn) (net.Conn, error) {
-			return t.dialOver(ctx, socket, false)
+			return t.handOut(t.dialOver(ctx, socket, false))
 		},
 		SetSockets: func(t *Transport, connect func(context.Context) (net.Conn, error)) {
 			t.dialSocket = func(_ *net.Dialer, ctx context.Context, _, _ string) (net.Conn, error) { return connect(ctx) }
 		},
 		EstablishStream: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (net.Conn, error) {
-			return t.establish(socket, outcome, role{dialler: dialler})
+			return t.handOut(t.establish(socket, outcome, role{dialler: dialler}))
 		},
 		EstablishMessages: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (*MessageConn, error) {
-			return newMessageConn(t.establish(socket, outcome, role{dialler: dialler, messages: true}))
+			return newMessageConn(t.handOut(t.establish(socket, outcome, role{dialler: dialler, messages: true})))
 		},
 		WithoutFeatures: func(t *Transport, f wire.Features) { t.side.Features &^= f },
-		HasEnded:        func(c net.Conn) bool { return c.(*engineConn).ctx.Err() != nil },
+		HasEnded:        func(c net.Conn) bool { return c.(*userConn).connection.(*engineConn).ctx.Err() != nil },
 	})
 }

@@ -1,6 +1,8 @@
 package conn
 
 import (
+	"cmp"
+	"io"
 	"net"
 	"net/netip"
 
@@ -34,9 +36,11 @@ func InfoOf(c net.Conn) (Info, bool) {
 	return Info{}, false
 }
 
-// A connection is either kind of net.Conn that this package returns.
+// A connection is any kind of net.Conn that this package makes.
 type connection interface {
 	net.Conn
+	io.ReaderFrom
+	io.WriterTo
 	CloseWrite() error
 	info() Info
 	stats() ConnStats
@@ -65,6 +69,9 @@ func unwrapAs[T net.Conn](c net.Conn) (T, bool) {
 func WriteBuffers(c net.Conn, buffers net.Buffers) (int64, error) {
 	if own, ok := c.(connection); ok {
 		return own.writeBuffers(buffers)
+	}
+	if c == nil {
+		return 0, errNilConn
 	}
 	return writeAll(c, buffers)
 }
@@ -105,10 +112,23 @@ type FallbackError struct {
 }
 
 // Error returns the text of the cause.
-func (e *FallbackError) Error() string { return e.Err.Error() }
+func (e *FallbackError) Error() string {
+	switch {
+	case e == nil:
+		return "<nil>"
+	case e.Err == nil:
+		return "not on RDMA: " + cmp.Or(string(e.Reason), "no reason given")
+	}
+	return e.Err.Error()
+}
 
 // Unwrap returns the cause.
-func (e *FallbackError) Unwrap() error { return e.Err }
+func (e *FallbackError) Unwrap() error {
+	if e == nil {
+		return nil
+	}
+	return e.Err
+}
 
 func fallback(cause error) *FallbackError {
 	r := handshake.Classify(cause)

@@ -20,7 +20,7 @@ func (t *Transport) newWatchingConn(socket net.Conn, seen []byte, answers bool) 
 	if !answers {
 		c.decide(errPlainClient)
 	}
-	admitted, err := t.admit(c.self)
+	admitted, err := t.admit(c)
 	if err == nil {
 		t.busy.Go(c.watchForHello)
 	}

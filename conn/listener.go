@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -34,16 +35,21 @@ func (t *Transport) Listen(network, address string) (net.Listener, error) {
 }
 
 func (t *Transport) listenOn(network, address string, messages bool) (net.Listener, error) {
-	var config net.ListenConfig
-	if t.cfg.ReusePort {
-		config.Control = reuseport.Control
-	}
-	return t.listen(network, messages, func() (net.Listener, error) { return config.Listen(t.ctx, network, address) })
+	return t.listen(network, messages, func() (net.Listener, error) {
+		var config net.ListenConfig
+		if t.cfg.ReusePort {
+			config.Control = reuseport.Control
+		}
+		return config.Listen(t.ctx, network, address)
+	})
 }
 
 // Upgrade is [Transport.Listen] on a TCP listener that exists already, such as
 // one from systemd. Unless it fails, it takes over inner.
 func (t *Transport) Upgrade(inner net.Listener) (net.Listener, error) {
+	if isNil(inner) {
+		return nil, &net.OpError{Op: "listen", Net: "tcp", Err: errNilListener}
+	}
 	return t.listen(inner.Addr().Network(), false, func() (net.Listener, error) { return inner, nil })
 }
 
@@ -76,7 +82,27 @@ func (t *Transport) listen(network string, messages bool, open func() (net.Liste
 	if t.ctx.Err() != nil {
 		_ = l.Close() // Accept will say so.
 	}
-	return l, nil
+	u := &userListener{listener: l}
+	u.cleanup = whenDropped(t, u, func() { _ = l.Close() })
+	return u, nil
+}
+
+// A userListener is the application's reference to a listener, which is closed when that
+// is dropped.
+type userListener struct {
+	*listener
+	cleanup runtime.Cleanup
+}
+
+func (u *userListener) Accept() (net.Conn, error) {
+	defer runtime.KeepAlive(u)
+	return u.t.handOut(u.listener.Accept())
+}
+
+func (u *userListener) Close() error {
+	defer runtime.KeepAlive(u)
+	u.cleanup.Stop()
+	return u.listener.Close()
 }
 
 type listener struct {

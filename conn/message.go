@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"runtime"
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/engine"
@@ -18,7 +19,11 @@ const MaxHeader = 1024
 //
 // A call whose context ends moves a whole message or none. Errors are of type
 // [*net.OpError], except for [io.EOF].
+//
+// The garbage collector closes a MessageConn once the application holds neither it nor
+// any of its windows.
 type MessageConn struct {
+	user               *userConn // It closes s when it is dropped.
 	s                  *engineConn
 	sending, receiving contextMutex
 }
@@ -27,7 +32,24 @@ func newMessageConn(c net.Conn, err error) (*MessageConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &MessageConn{s: c.(*engineConn), sending: make(contextMutex, 1), receiving: make(contextMutex, 1)}, nil
+	user := c.(*userConn)
+	return &MessageConn{user: user, s: user.connection.(*engineConn), sending: make(contextMutex, 1), receiving: make(contextMutex, 1)}, nil
+}
+
+// opError wraps the error that a call ends with, and keeps c alive until then.
+func (c *MessageConn) opError(op string, err error) error {
+	runtime.KeepAlive(c)
+	if err == nil {
+		return nil
+	}
+	return c.describe(op, err)
+}
+
+func (c *MessageConn) describe(op string, err error) error {
+	if c.isZero() {
+		return &net.OpError{Op: op, Net: "tcp", Err: errZeroMessageConn}
+	}
+	return opError(c.s, op, err)
 }
 
 // A contextMutex is a mutex whose waiters give up when their context ends.
@@ -74,7 +96,7 @@ func sizeOf(parts [][]byte) (n int) {
 // that the message was queued, not that the peer has received it.
 func (c *MessageConn) Send(ctx context.Context, parts ...[]byte) error {
 	m := message.Outgoing{Size: sizeOf(parts)}
-	return opError(c.s, "send", c.send(ctx, &m, parts))
+	return c.opError("send", c.send(ctx, &m, parts))
 }
 
 // SendBuffer sends body as one message, and takes it over unless it fails. The
@@ -83,12 +105,15 @@ func (c *MessageConn) Send(ctx context.Context, parts ...[]byte) error {
 // On RDMA a body above the eager limit waits for the peer to choose where it goes.
 // If that is a Buffer too, no processor copies it.
 func (c *MessageConn) SendBuffer(ctx context.Context, header []byte, body Buffer) error {
-	return opError(c.s, "send", body.passTo(false, func(part buffer.Part) error {
+	return c.opError("send", body.passTo(false, func(part buffer.Part) error {
 		return c.send(ctx, &message.Outgoing{Header: header, Part: part, Size: len(part.Bytes)}, nil)
 	}))
 }
 
 func (c *MessageConn) send(ctx context.Context, m *message.Outgoing, parts [][]byte) error {
+	if err := c.checkCall(ctx); err != nil {
+		return err
+	}
 	if err := c.check(m); err != nil {
 		return err
 	}
@@ -103,22 +128,26 @@ func (c *MessageConn) send(ctx context.Context, m *message.Outgoing, parts [][]b
 // caller's between them and in as few frames as they fit. It returns how many were
 // sent, which is none if any is too large.
 func (c *MessageConn) SendBatch(ctx context.Context, batch ...Message) (sent int, err error) {
+	if err := c.checkCall(ctx); err != nil {
+		return 0, c.opError("send", err)
+	}
 	for _, m := range batch {
 		out := m.outgoing()
 		if err := c.check(&out); err != nil {
-			return 0, opError(c.s, "send", err)
+			return 0, c.opError("send", err)
 		}
 	}
 	if err := c.sending.lock(ctx); err != nil {
-		return 0, opError(c.s, "send", err)
+		return 0, c.opError("send", err)
 	}
 	defer c.sending.unlock()
 	for ; sent < len(batch); sent++ {
 		out := batch[sent].outgoing()
 		if err := c.s.engine.Messages.Send(ctx, &out, batch[sent].Body, sent < len(batch)-1); err != nil {
-			return sent, opError(c.s, "send", err)
+			return sent, c.opError("send", err)
 		}
 	}
+	runtime.KeepAlive(c)
 	return sent, nil
 }
 
@@ -150,6 +179,9 @@ func (c *MessageConn) ReceiveInto(ctx context.Context, p []byte) (int, error) {
 // message's header and size are known. choose must not keep the header, or receive
 // on c. It is called again, for the next message, if the sender gives up on this one.
 func (c *MessageConn) ReceiveFunc(ctx context.Context, choose func(header []byte, size int) []byte) (int, error) {
+	if choose == nil {
+		return 0, c.opError("receive", errNilChoose)
+	}
 	size, _, err := c.receive(ctx, func(header []byte, size int) (message.Destination, error) {
 		p := choose(header, size)
 		return message.Destination{Bytes: p}, fits(size, p)
@@ -198,11 +230,15 @@ func fits(size int, p []byte) error {
 }
 
 func (c *MessageConn) receive(ctx context.Context, choose engine.Chooser) (size int, part buffer.Part, err error) {
+	if err := c.checkCall(ctx); err != nil {
+		return 0, part, c.opError("receive", err)
+	}
 	err = c.receiving.lock(ctx)
 	if err == nil {
 		defer c.receiving.unlock()
 		size, part, err = c.s.engine.Messages.Receive(ctx, choose)
 	}
+	runtime.KeepAlive(c)
 	if err != nil {
 		return 0, part, readError(c.s, "receive", err)
 	}
@@ -212,16 +248,41 @@ func (c *MessageConn) receive(ctx context.Context, choose engine.Chooser) (size 
 // Close waits up to a second for one-sided operations, and then closes as a stream
 // does: it wakes every caller, and returns once the peer's library or this host's
 // kernel holds every message that was sent. It revokes the connection's windows.
-func (c *MessageConn) Close() error { return c.s.Close() }
+func (c *MessageConn) Close() error {
+	if c.isZero() {
+		return c.opError("close", errZeroMessageConn)
+	}
+	return c.user.Close()
+}
 
 // Info says what carries the connection now.
-func (c *MessageConn) Info() Info { return c.s.info() }
+func (c *MessageConn) Info() Info {
+	if c.isZero() {
+		return Info{}
+	}
+	return c.s.info()
+}
 
 // Stats returns the connection's counters.
-func (c *MessageConn) Stats() ConnStats { return c.s.stats() }
+func (c *MessageConn) Stats() ConnStats {
+	if c.isZero() {
+		return ConnStats{}
+	}
+	return c.s.stats()
+}
 
 // LocalAddr returns the address of this end's socket.
-func (c *MessageConn) LocalAddr() net.Addr { return c.s.LocalAddr() }
+func (c *MessageConn) LocalAddr() net.Addr {
+	if c.isZero() {
+		return nil
+	}
+	return c.s.LocalAddr()
+}
 
 // RemoteAddr returns the address of the peer's socket.
-func (c *MessageConn) RemoteAddr() net.Addr { return c.s.RemoteAddr() }
+func (c *MessageConn) RemoteAddr() net.Addr {
+	if c.isZero() {
+		return nil
+	}
+	return c.s.RemoteAddr()
+}

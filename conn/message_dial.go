@@ -25,13 +25,28 @@ func (t *Transport) ListenMessages(network, address string) (*MessageListener, e
 }
 
 // Accept waits for the next connection. It never returns one client's failure.
-func (l *MessageListener) Accept() (*MessageConn, error) { return newMessageConn(l.inner.Accept()) }
+func (l *MessageListener) Accept() (*MessageConn, error) {
+	if l.isZero() {
+		return nil, &net.OpError{Op: "accept", Net: "tcp", Err: errZeroMessageListener}
+	}
+	return newMessageConn(l.inner.Accept())
+}
 
 // Addr returns the listener's TCP address.
-func (l *MessageListener) Addr() net.Addr { return l.inner.Addr() }
+func (l *MessageListener) Addr() net.Addr {
+	if l.isZero() {
+		return nil
+	}
+	return l.inner.Addr()
+}
 
 // Close stops listening. Connections that were accepted live on.
-func (l *MessageListener) Close() error { return l.inner.Close() }
+func (l *MessageListener) Close() error {
+	if l.isZero() {
+		return &net.OpError{Op: "close", Net: "tcp", Err: errZeroMessageListener}
+	}
+	return l.inner.Close()
+}
 
 // MessageClient starts a message connection over c, whose other end must be given
 // to [Transport.MessageServer]. It takes over c, even if it fails.
@@ -55,7 +70,14 @@ func (t *Transport) MessageServer(ctx context.Context, c net.Conn) (*MessageConn
 }
 
 func (t *Transport) messagesOver(ctx context.Context, c net.Conn, op string, shake func(context.Context) (net.Conn, error)) (*MessageConn, error) {
-	if err := t.beginCall("tcp"); err != nil {
+	if isNil(c) {
+		return nil, &net.OpError{Op: op, Net: "tcp", Err: errNilConn}
+	}
+	err := errNilContext
+	if ctx != nil {
+		err = t.beginCall("tcp")
+	}
+	if err != nil {
 		_ = c.Close()
 		return nil, opError(c, op, err)
 	}
@@ -63,6 +85,6 @@ func (t *Transport) messagesOver(ctx context.Context, c net.Conn, op string, sha
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(t.ctx, cancel)()
-	own, err := shake(ctx)
+	own, err := t.handOut(shake(ctx))
 	return newMessageConn(own, opError(c, op, err))
 }

@@ -30,8 +30,8 @@ func (c *MessageConn) Get(ctx context.Context, h Handle, offset int, p []byte) e
 // PutBuffer starts a Put from b without copying it, and takes b over unless it
 // fails. The memory must not change before [MessageConn.Flush] has returned.
 func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
-	return opError(c.s, "put", b.passTo(false, func(part buffer.Part) error {
-		_, err := c.s.engine.Messages.Do(ctx, &rma.Request{
+	return c.opError("put", b.passTo(false, func(part buffer.Part) error {
+		_, err := c.operate(ctx, &rma.Request{
 			Verb: wire.Put, Window: h.id, Offset: offset, Size: len(part.Bytes), Operand: part.Bytes, Part: part})
 		return err
 	}))
@@ -40,41 +40,51 @@ func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buf
 // GetBuffer starts a Get into b, and takes b over unless it fails; so pass a
 // [Buffer.Slice]. The bytes are there once [MessageConn.Flush] has returned.
 func (c *MessageConn) GetBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
-	return opError(c.s, "get", b.passTo(true, func(part buffer.Part) error {
-		_, err := c.s.engine.Messages.Do(ctx, &rma.Request{
+	return c.opError("get", b.passTo(true, func(part buffer.Part) error {
+		_, err := c.operate(ctx, &rma.Request{
 			Verb: wire.Get, Window: h.id, Offset: offset, Size: len(part.Bytes), Result: part.Bytes, Part: part})
 		return err
 	}))
 }
 
 func (c *MessageConn) do(ctx context.Context, name string, r *rma.Request) error {
-	_, err := c.s.engine.Messages.Do(ctx, r)
-	return opError(c.s, name, err)
+	_, err := c.operate(ctx, r)
+	return c.opError(name, err)
+}
+
+func (c *MessageConn) operate(ctx context.Context, r *rma.Request) (word uint64, err error) {
+	if err := c.checkCall(ctx); err != nil {
+		return 0, err
+	}
+	return c.s.engine.Messages.Do(ctx, r)
 }
 
 // Flush waits until the one-sided operations that were started before it have taken
 // effect. If one has failed since its call returned, Flush says so, once for the
 // whole connection: after a failover that is [ErrUnknownOutcome].
 func (c *MessageConn) Flush(ctx context.Context) error {
-	return opError(c.s, "flush", c.s.engine.Messages.Flush(ctx))
+	if err := c.checkCall(ctx); err != nil {
+		return c.opError("flush", err)
+	}
+	return c.opError("flush", c.s.engine.Messages.Flush(ctx))
 }
 
 // FetchAdd adds delta to the number at offset, a multiple of 8, and returns what was
 // there. It is atomic with every connection's updates, and with package sync/atomic
 // in the peer's process, but not with Put or Get.
 func (c *MessageConn) FetchAdd(ctx context.Context, h Handle, offset int, delta uint64) (old uint64, err error) {
-	old, err = c.s.engine.Messages.Do(ctx, &rma.Request{
+	old, err = c.operate(ctx, &rma.Request{
 		Verb: wire.GetAccumulate, Reducer: wire.Sum | wire.Uint64, Window: h.id, Offset: offset, Size: 8,
 		Atomic: true, Words: [2]uint64{delta}})
-	return old, opError(c.s, "fetch-add", err)
+	return old, c.opError("fetch-add", err)
 }
 
 // CompareAndSwap replaces the number at offset with next if it equals expected, and
 // returns what was there. It is atomic as [MessageConn.FetchAdd] is.
 func (c *MessageConn) CompareAndSwap(ctx context.Context, h Handle, offset int, expected, next uint64) (old uint64, err error) {
-	old, err = c.s.engine.Messages.Do(ctx, &rma.Request{
+	old, err = c.operate(ctx, &rma.Request{
 		Verb: wire.Swap, Window: h.id, Offset: offset, Size: 8, Atomic: true, Words: [2]uint64{expected, next}})
-	return old, opError(c.s, "compare-and-swap", err)
+	return old, c.opError("compare-and-swap", err)
 }
 
 // A Number is what can be accumulated.
@@ -102,7 +112,7 @@ func Accumulate[T Number](ctx context.Context, c *MessageConn, h Handle, offset 
 // number's previous value in old, which must be as long as values.
 func GetAccumulate[T Number](ctx context.Context, c *MessageConn, h Handle, offset int, by Reduction, values, old []T) error {
 	if len(old) != len(values) {
-		return opError(c.s, "accumulate", fmt.Errorf("room for %d old numbers, with %d new", len(old), len(values)))
+		return c.opError("accumulate", fmt.Errorf("room for %d old numbers, with %d new", len(old), len(values)))
 	}
 	err := accumulate(ctx, c, wire.GetAccumulate, h, offset, by, values, old)
 	if bigEndian && err == nil {
@@ -113,7 +123,7 @@ func GetAccumulate[T Number](ctx context.Context, c *MessageConn, h Handle, offs
 
 func accumulate[T Number](ctx context.Context, c *MessageConn, verb wire.Verb, h Handle, offset int, by Reduction, values, old []T) error {
 	if by > Replace {
-		return opError(c.s, "accumulate", fmt.Errorf("%d is not a reduction: use Sum, Min, Max or Replace", by))
+		return c.opError("accumulate", fmt.Errorf("%d is not a reduction: use Sum, Min, Max or Replace", by))
 	}
 	reducer := wire.Reducer(by)
 	switch any(T(0)).(type) {

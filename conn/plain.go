@@ -16,8 +16,7 @@ import (
 // has the kernel's speed, sendfile and splice.
 type plainConn struct {
 	net.Conn
-	t    *Transport
-	self connection // The application holds this: the plainConn, or a plainTCPConn around it.
+	t *Transport
 
 	// why is nil while a late hello may yet give the reason.
 	why      *FallbackError
@@ -30,6 +29,9 @@ type plainConn struct {
 	// their bytes only when they end, so the Transport keeps the connection until then.
 	copies atomic.Int32
 
+	// lent is set once the application has had the socket's own RawConn.
+	lent atomic.Bool
+
 	// screened is set while every read must go through screen.
 	screened atomic.Bool
 	screen   *screen
@@ -40,7 +42,7 @@ type plainConn struct {
 func (t *Transport) newPlainConn(socket net.Conn, why *handshake.Refusal, seen []byte, watchFor string) (net.Conn, error) {
 	c := t.wrapSocket(socket, seen, watchFor)
 	c.decide(why)
-	return t.admit(c.self)
+	return t.admit(c)
 }
 
 func (t *Transport) wrapSocket(socket net.Conn, seen []byte, watchFor string) *plainConn {
@@ -48,10 +50,6 @@ func (t *Transport) wrapSocket(socket net.Conn, seen []byte, watchFor string) *p
 	if len(seen) > 0 || watchFor != "" {
 		c.screen = newScreen(socket, seen, watchFor)
 		c.screened.Store(true)
-	}
-	c.self = c
-	if tcp, ok := socket.(*net.TCPConn); ok {
-		c.self = &plainTCPConn{c, tcpSocket{tcp}}
 	}
 	return c
 }
@@ -161,7 +159,7 @@ func (c *plainConn) WriteTo(w io.Writer) (total int64, err error) {
 func (c *plainConn) endCopy() {
 	left := c.copies.Add(-1)
 	if left == 0 && c.closed.Load() {
-		c.t.forget(c.self)
+		c.t.forget(c)
 	}
 }
 
@@ -180,7 +178,7 @@ func (c *plainConn) Close() error {
 		c.screen.retry.raise()
 	}
 	if c.copies.Load() == 0 {
-		c.t.forget(c.self)
+		c.t.forget(c)
 	}
 	return err
 }

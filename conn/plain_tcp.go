@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 )
@@ -13,30 +14,58 @@ const fileLookEvery = 2 * time.Millisecond
 
 var errBytesTaken = errors.New("the peer's first bytes have left the socket: call Read before using its descriptor")
 
-// A plainTCPConn adds SetNoDelay, SyscallConn and the like. The socket lies one
-// level down, so that plainConn's methods come first. It is embedded because
-// [net.Buffers] finds its vectored write by an unexported method.
-type plainTCPConn struct {
-	*plainConn
+// A userTCPConn is the userConn of a plainConn on a TCP socket. It adds SetNoDelay,
+// SyscallConn and the like. The socket lies one level down, so that userConn's methods
+// come first. It is embedded because [net.Buffers] finds its vectored write by an
+// unexported method.
+type userTCPConn struct {
+	userConn
 	tcpSocket
+	plain *plainConn
 }
 
 type tcpSocket struct{ *net.TCPConn }
 
+func newUserTCPConn(c *plainConn, socket *net.TCPConn) *userTCPConn {
+	u := &userTCPConn{userConn: userConn{connection: c}, tcpSocket: tcpSocket{socket}, plain: c}
+	u.cleanup = whenDropped(c.t, u, func() { c.endDropped(socket) })
+	return u
+}
+
+// endDropped allows for the two uses of the socket that do not keep a userTCPConn alive.
+func (c *plainConn) endDropped(socket *net.TCPConn) {
+	if c.lent.Load() {
+		// Package net closes the socket once the RawConn is garbage too.
+		c.t.forget(c)
+		return
+	}
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Write(func(uintptr) bool { return true }) // This waits for a vectored write.
+	}
+	closeDropped(c)
+}
+
 // SyscallConn gives the socket's own RawConn only once the screen is lifted, because
 // package os splices from that without calling its Read.
-func (c *plainTCPConn) SyscallConn() (syscall.RawConn, error) {
-	raw, err := c.TCPConn.SyscallConn()
-	if err != nil || !c.screened.Load() {
-		return raw, err
+func (u *userTCPConn) SyscallConn() (syscall.RawConn, error) {
+	defer runtime.KeepAlive(u)
+	raw, err := u.TCPConn.SyscallConn()
+	switch {
+	case err != nil:
+		return nil, err
+	case u.plain.screened.Load():
+		return screenedRawConn{raw, u}, nil
 	}
-	return screenedRawConn{raw, c.plainConn}, nil
+	u.plain.lent.Store(true)
+	return raw, nil
 }
 
 // File duplicates the descriptor. Nothing screens what is read from that, so a
 // listener's end first gives a silent client some more time for its hello. It cannot
 // wait for good, since the client may be waiting for what is written to the file.
-func (c *plainTCPConn) File() (*os.File, error) {
+func (u *userTCPConn) File() (*os.File, error) {
+	defer runtime.KeepAlive(u)
+	c := u.plain
 	if c.screened.Load() {
 		s := c.screen
 		for !s.dialler && !s.opening.Begun() && time.Since(s.madeAt) < helloWithin {
@@ -48,7 +77,7 @@ func (c *plainTCPConn) File() (*os.File, error) {
 			}
 		}
 	}
-	return c.TCPConn.File()
+	return u.TCPConn.File()
 }
 
 // clearDescriptor waits until the socket's next bytes are the application's next.
@@ -65,11 +94,20 @@ func (c *plainConn) clearDescriptor() error {
 // A screenedRawConn is a RawConn whose Read goes through the screen.
 type screenedRawConn struct {
 	syscall.RawConn
-	conn *plainConn
+	user *userTCPConn
+}
+
+func (r screenedRawConn) Control(f func(fd uintptr)) error {
+	return r.user.after(r.RawConn.Control(f))
+}
+
+func (r screenedRawConn) Write(f func(fd uintptr) (done bool)) error {
+	return r.user.after(r.RawConn.Write(f))
 }
 
 func (r screenedRawConn) Read(f func(fd uintptr) (done bool)) error {
-	c := r.conn
+	defer runtime.KeepAlive(r.user)
+	c := r.user.plain
 	if !c.screened.Load() {
 		return r.RawConn.Read(f)
 	}

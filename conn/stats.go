@@ -97,6 +97,9 @@ type Stats struct {
 
 // Stats returns the Transport's counters.
 func (t *Transport) Stats() Stats {
+	if t.isZero() {
+		return Stats{}
+	}
 	t.mu.Lock()
 	stats := Stats{
 		Failovers: maps.Clone(t.events[failedOver]),
@@ -139,6 +142,9 @@ type ConnSnapshot struct {
 // Conns lists the Transport's open connections, in no order. A handler that never
 // sees its net.Conn, as in gRPC, can find it here by the peer's address.
 func (t *Transport) Conns() []ConnSnapshot {
+	if t.isZero() {
+		return nil
+	}
 	var states []ConnSnapshot
 	for _, c := range t.connections() {
 		if !c.isClosed() {

@@ -22,7 +22,11 @@ import (
 
 // A Transport dials and listens with one [Config], and counts what its
 // connections do. It holds no device and no pinned memory while it has no use for
-// them. It is safe for concurrent use.
+// them. It is safe for concurrent use. Make one with [NewTransport]: the zero value
+// refuses every call.
+//
+// As in package net, the garbage collector closes a connection or a listener that the
+// application has dropped.
 type Transport struct {
 	cfg     Config
 	invalid error // If the Config or the environment is invalid, every dial and listen returns this.
@@ -34,6 +38,8 @@ type Transport struct {
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
 	rdmaOpened atomic.Int64
+
+	keepsDropped bool // Tests set it, so that the collector closes nothing.
 
 	dialSocket func(*net.Dialer, context.Context, string, string) (net.Conn, error)
 	greeting   pace.Queue
@@ -121,6 +127,9 @@ func Listen(network, address string) (net.Listener, error) {
 // beginCall checks that a dial or listen may start. If so, Close waits for the
 // caller, who must call t.busy.Done.
 func (t *Transport) beginCall(network string) error {
+	if t.isZero() {
+		return errZeroTransport
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
@@ -183,6 +192,9 @@ func (t *Transport) connections() []connection {
 // gives back the pinned memory that is then unused. It waits for delivery as the
 // Close of each connection does, and returns their errors.
 func (t *Transport) Close() error {
+	if t.isZero() {
+		return errZeroTransport
+	}
 	t.mu.Lock()
 	t.cancel()
 	listeners := slices.Collect(maps.Keys(t.listeners))

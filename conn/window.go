@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"net"
 	"unsafe"
 
 	"github.com/verbline/verbline/internal/buffer"
@@ -24,7 +25,8 @@ const (
 const allRights = MayGet | MayPut | MayUpdate
 
 // A Window is memory that is open to the peer of one connection. The application
-// that exposed it takes no part in what the peer does there.
+// that exposed it takes no part in what the peer does there, but must keep hold of the
+// Window or its connection.
 type Window struct {
 	c      *MessageConn
 	handle Handle
@@ -34,6 +36,9 @@ type Window struct {
 // memory, pass a [Buffer.Slice] of it. With [MayUpdate] it must start at a multiple
 // of 8 bytes. After an error, [Buffer.Wait] says when the device has let go of it.
 func (c *MessageConn) Expose(ctx context.Context, b Buffer, rights Rights) (*Window, error) {
+	if err := c.checkCall(ctx); err != nil {
+		return nil, c.opError("expose", err)
+	}
 	w := &Window{c: c, handle: Handle{size: len(b.Bytes()), rights: rights}}
 	err := b.passTo(rights&^MayGet != 0, func(part buffer.Part) (err error) {
 		switch {
@@ -46,13 +51,18 @@ func (c *MessageConn) Expose(ctx context.Context, b Buffer, rights Rights) (*Win
 		return err
 	})
 	if err != nil {
-		return nil, opError(c.s, "expose", err)
+		return nil, c.opError("expose", err)
 	}
 	return w, nil
 }
 
 // Handle returns what the peer needs to use the window. Send it in a message.
-func (w *Window) Handle() Handle { return w.handle }
+func (w *Window) Handle() Handle {
+	if w == nil {
+		return Handle{}
+	}
+	return w.handle
+}
 
 // Revoke closes the window, after the operations that the peer has already started.
 // Once it returns, the peer can neither see nor change the memory.
@@ -60,7 +70,14 @@ func (w *Window) Handle() Handle { return w.handle }
 // Revoke fails only if ctx ends first, and the memory is closed even then. But an
 // operation that finds the window gone may cost the connection its RDMA link.
 func (w *Window) Revoke(ctx context.Context) error {
-	return opError(w.c.s, "revoke", w.c.s.engine.Messages.Revoke(ctx, w.handle.id))
+	if w == nil || w.c == nil {
+		return &net.OpError{Op: "revoke", Net: "tcp", Err: errZeroWindow}
+	}
+	if ctx == nil {
+		return w.c.opError("revoke", errNilContext)
+	}
+	err := w.c.s.engine.Messages.Revoke(ctx, w.handle.id)
+	return w.c.opError("revoke", err)
 }
 
 // A Handle names a [Window] to the peer that it was exposed to. It holds no key, and
@@ -93,6 +110,9 @@ func (h Handle) MarshalBinary() ([]byte, error) { return h.AppendBinary(make([]b
 
 // UnmarshalBinary decodes what MarshalBinary returned.
 func (h *Handle) UnmarshalBinary(b []byte) error {
+	if h == nil {
+		return errNilHandle
+	}
 	if len(b) != handleSize || b[0] != handleVersion || binary.LittleEndian.Uint64(b[10:]) > math.MaxInt {
 		return fmt.Errorf("verbline: these %d bytes are not a window's handle", len(b))
 	}

@@ -24,6 +24,9 @@ func HasEnded(c net.Conn) bool { return hooks.HasEnded(c) }
 // ConnectByHand makes the party do without rdma_cm.
 func (p *Party) ConnectByHand() { hooks.ConnectByHand(p.Transport) }
 
+// CloseDropped lets the collector close the party's later connections and listeners.
+func (p *Party) CloseDropped() { hooks.CloseDropped(p.Transport) }
+
 // Lack makes the process's later connections do without features.
 func (p *Process) Lack(features wire.Features) { hooks.WithoutFeatures(p.Transport, features) }
 

@@ -14,8 +14,13 @@ import (
 // Hooks reach into package conn. The type parameters stand for conn's types of the
 // same names, which this package cannot import.
 type Hooks[Config, Transport, MessageConn any] struct {
-	// NewTransportOn is conn.NewTransport on a given Host, which may be simulated.
+	// NewTransportOn is conn.NewTransport on a given Host, which may be simulated. The
+	// collector leaves that Transport's connections and listeners open, since most
+	// tests drop the end that they have no use for.
 	NewTransportOn func(*rdma.Host, Config) (*Transport, error)
+
+	// CloseDropped makes such a Transport close them, as any other does.
+	CloseDropped func(*Transport)
 
 	// ConnectByHand makes a Transport connect its queue pairs without rdma_cm.
 	ConnectByHand func(*Transport)
