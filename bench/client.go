@@ -14,6 +14,8 @@ import (
 	"github.com/verbline/verbline/conn"
 )
 
+var errNilContext = errors.New("bench: nil context")
+
 // Run joins the listener at address with one rank for each of the transports,
 // and calls each with every row as it is measured. The run starts once callers
 // with the same plan have brought plan.Ranks-1 ranks; all get the same figures.
@@ -21,6 +23,12 @@ import (
 // Run fails if data is wrong, a peer leaves or disagrees, nothing moves for the
 // plan's timeout, or each returns an error.
 func Run(ctx context.Context, address string, plan Plan, transports []*conn.Transport, each func(Row) error) error {
+	switch {
+	case ctx == nil:
+		return errNilContext
+	case each == nil:
+		return errors.New("bench: nil each function")
+	}
 	plan, err := plan.WithDefaults()
 	if err != nil {
 		return err

@@ -30,6 +30,14 @@ type Visit struct {
 //
 // l must be a listener of t. Runs that need message connections make them with t.
 func Serve(ctx context.Context, t *conn.Transport, l net.Listener, log func(Visit)) error {
+	switch {
+	case ctx == nil:
+		return errNilContext
+	case l == nil:
+		return errors.New("bench: nil net.Listener")
+	case log == nil:
+		return errors.New("bench: nil log function")
+	}
 	var logging sync.Mutex
 	s := server{transport: t, log: func(v Visit) {
 		logging.Lock()

@@ -16,10 +16,16 @@ import (
 )
 
 // NewCollector returns a collector that calls t's Stats once for each scrape.
+// It panics if t is nil.
 //
 // To register several Transports, give each a label of your own with
 // [prometheus.WrapRegistererWith].
-func NewCollector(t *conn.Transport) prometheus.Collector { return collector{t.Stats} }
+func NewCollector(t *conn.Transport) prometheus.Collector {
+	if t == nil {
+		panic("metrics: nil Transport")
+	}
+	return collector{t.Stats}
+}
 
 type collector struct{ stats func() conn.Stats }
 
