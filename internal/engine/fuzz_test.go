@@ -65,12 +65,18 @@ type player struct {
 	lastErr       error
 }
 
-// play's setup has the device in its low bits, no features if 0x40 is set, and is strict with 0x80.
+// A setup has the device in its low bits, and these in the others.
+const (
+	late        = 0x20 // The connection begins on the socket, unless it is strict.
+	featureless = 0x40
+	strict      = 0x80
+)
+
 func play(t *testing.T, setup byte, steps []byte, check func(*player)) {
 	synctest.Test(t, func(t *testing.T) {
-		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE(), simdev.QIB()}[setup&0x3f%3]
-		features := []wire.Features{wire.Supported, 0}[setup>>6&1]
-		p := &player{peer: newPeerWith(t, features, profile, setup&0x80 != 0, false)}
+		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE(), simdev.QIB()}[setup%late%3]
+		features := []wire.Features{wire.Supported, 0}[setup&featureless/featureless]
+		p := &player{peer: newPeerWith(t, features, profile, setup&strict != 0, false, setup&(late|strict) == late)}
 		for s := range slices.Chunk(steps[:min(len(steps)/stepSize, maxSteps)*stepSize], stepSize) {
 			p.do(step(s))
 			if s[0]&hasty == 0 {
@@ -172,6 +178,9 @@ var (
 		fin.flip(1, wire.Closed),
 	}
 
+	// Any of the others may follow this one.
+	moving = []step{recordStep(wire.Data, 30), {appWrite, 0, 50}, {appRead, 0, 3}, recordStep(wire.Handshake, 4), {rejoin}}
+
 	// The Fin is 101 bytes ahead. A frame brings 26 of them, and the tail's pieces 5, 5, 61, 3 and 1.
 	tailing = []step{
 		frameStep(wire.OpData, 9), frameStep(wire.OpAnnounce, 255), frameStep(wire.OpWritten, 99), {announceTail, 0, 10},
@@ -182,7 +191,7 @@ var (
 // Or the fuzzer would start from scripts that end at their first step.
 func TestSeedScriptsAreHonest(t *testing.T) {
 	for i, steps := range [][]step{eagerly, borrowing, lending, switching, probing, tailing} {
-		for setup := range byte(3) {
+		for setup, steps := range map[byte][]step{0: steps, 1: steps, 2: steps, late: slices.Concat(moving, steps)} {
 			play(t, setup, script(steps...), func(p *player) {
 				require.Equal(p, io.EOF, p.lastErr, "script %d", i)
 				require.False(p, p.garbled)
@@ -196,8 +205,9 @@ func TestSeedScriptsAreHonest(t *testing.T) {
 // fuzz seeds with the scripts as they are, and with a lie in each step.
 func fuzz(f *testing.F, leaveOut func(step) bool, scripts ...[]step) {
 	for i, steps := range scripts {
-		f.Add(byte(0x80), script(steps...))
-		f.Add(byte(0x40), script(steps...))
+		f.Add(byte(strict), script(steps...))
+		f.Add(byte(featureless), script(steps...))
+		f.Add(byte(late), script(slices.Concat(moving, steps)...))
 		for at, s := range steps {
 			f.Add(byte(i+at), script(slices.Replace(slices.Clone(steps), at, at+1, s.flip(byte(5*at), 0x41))...))
 		}

@@ -85,19 +85,25 @@ func (o *owner) Ended()            { o.ends.Add(1) }
 
 // newPeer returns a peer of the first release, with no features.
 func newPeer(t *testing.T, profile simdev.Profile, strict, messages bool) *peer {
-	return newPeerWith(t, 0, profile, strict, messages)
+	return newPeerWith(t, 0, profile, strict, messages, false)
 }
 
-func newPeerWith(t *testing.T, features wire.Features, profile simdev.Profile, strict, messages bool) *peer {
+func newPeerWith(t *testing.T, features wire.Features, profile simdev.Profile, strict, messages, late bool) *peer {
 	p := &peer{T: t, fabric: simdev.NewFabric(), tailsAllowed: features.Has(wire.TailAtClose) && !strict}
 	p.sim = p.fabric.NewHost(profile)
 	p.host, p.own = rdma.NewHost(p.sim), rdma.NewHost(p.fabric.NewHost(profile))
 	var socket *testbed.Socket
 	p.socket, socket = testbed.Sockets(0)
 	cfg := engine.Config{
-		Socket: socket, Link: p.newLink(), Window: handshake.ByteWindow(messages), PeerWindow: peerWindow, Strict: strict,
+		Socket: socket, Window: handshake.ByteWindow(messages), PeerWindow: peerWindow, Strict: strict,
 		Features: features, Kernel: socket,
 		EagerLimit: 4 << 10, Sweeper: new(progress.Sweeper), Owner: &p.owner, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
+	}
+	if first := p.newLink(); late {
+		first.Discard() // Frames that a script sends before its move to RDMA go nowhere.
+		p.epoch = 0
+	} else {
+		cfg.Link = first
 	}
 	if messages {
 		p.pool = buffer.NewPool(rc.Mapper{Host: p.host})

@@ -42,6 +42,8 @@ const (
 	byListener = 4 << iota
 	withoutCM
 	onIWARP
+	lazily
+	featureless
 )
 
 var forgeries = []struct {
@@ -71,6 +73,14 @@ var forgeries = []struct {
 	{byListener + withoutCM + 1, `{"ready":{"identity":{"qp":0,"site":{"mtu":1,"pkeys":null}}}}`},
 	{byListener + 1, `{"ready":null,"verdict":{}}`},
 	{byListener + 2, `{"verdict":null}`},
+	{featureless, `{}`}, {lazily, `{}`}, {lazily + featureless, `{}`},
+	{0, `{"hello":{"later":{"code":"new","text":"\u001b","passing":true}}}`},
+	{0, `{"hello":{"later":{},"strict":true}}`},
+	{lazily, `{"hello":{"later":{"passing":false}}}`},
+	{byListener + lazily, `{"offer":{"features":0}}`},
+	{byListener + lazily, `{"offer":{"strict":true}}`},
+	{byListener + lazily, `{"offer":{"refusal":null}}`},
+	{1, `{"verdict":{"refusal":{"code":"proxy","passing":true}}}`},
 }
 
 // FuzzHandshake forges one line between two honest sides. Both must come to an end
@@ -95,6 +105,10 @@ func forge(t *testing.T, setup byte, patch []byte) {
 	fabric := simdev.NewFabric()
 	sims := []*simdev.Host{fabric.NewHost(profile), fabric.NewHost(profile)}
 	dialler, listener := &Side{Settings: Settings{Host: rdma.NewHost(sims[0])}}, &Side{Settings: Settings{Host: rdma.NewHost(sims[1])}}
+	dialler.Features, dialler.Lazy = wire.Supported, setup&lazily != 0
+	if setup&featureless == 0 {
+		listener.Features = wire.Supported
+	}
 	stop := listener.Listen()
 
 	dialled, accepted := testbed.Sockets(0)
@@ -106,7 +120,7 @@ func forge(t *testing.T, setup byte, patch []byte) {
 	from, to := netip.MustParseAddrPort("127.0.0.1:2"), netip.MustParseAddrPort("127.0.0.1:1")
 	sides := []func() (Outcome, error){
 		func() (Outcome, error) {
-			call := Call{Local: from, Remote: to, Timeout: DialTimeout}
+			call := Call{Local: from, Remote: to, Timeout: DialTimeout, Later: dialler.Postponement(nil)}
 			if err := dialler.Hello(lines[0], call); err != nil {
 				return Outcome{}, err
 			}
@@ -142,7 +156,14 @@ func forge(t *testing.T, setup byte, patch []byte) {
 			assert.Contains(t, codes, refusal.Code)
 			assert.Equal(t, wire.Printable([]byte(refusal.Error())), refusal.Error())
 		}
-		if assert.True(t, outcome.Link != nil || forger.changed, "%v", outcome.Refusal); outcome.Link != nil {
+		if !forger.changed {
+			late := setup&(lazily|featureless) == lazily
+			assert.Equal(t, []bool{late, !late}, []bool{outcome.Late, outcome.Link != nil}, "%v", outcome.Refusal)
+		}
+		if outcome.Late {
+			assert.True(t, outcome.Refusal != nil && !outcome.Peer.Strict && outcome.Features.Has(wire.LateRDMA), "%+v", outcome)
+		}
+		if outcome.Link != nil {
 			assert.Nil(t, checkTerms(outcome.Peer, false))
 			outcome.Link.Discard()
 		}

@@ -71,6 +71,7 @@ type side struct {
 // A bounds limits what may happen in one run.
 type bounds struct {
 	strict                              bool
+	late                                bool // The connection begins on the socket.
 	tail                                bool // Side closer may close, and send all its bytes again.
 	closer                              int
 	bytes                               [2]uint8
@@ -340,7 +341,9 @@ func search(t *testing.T, b bounds) (visited int, states map[State]bool) {
 	start := world{left: b}
 	for i := range start.sides {
 		start.sides[i].path = New(b.strict)
-		start.attach(i)
+		if !b.late {
+			start.attach(i)
+		}
 	}
 	seen, states := map[world]bool{}, map[State]bool{}
 	var story []string
@@ -382,13 +385,16 @@ func TestEveryInterleavingDeliversOnceAndSettles(t *testing.T) {
 		bounds
 		reaches []State
 	}{
-		"there and back, twice": {bounds{bytes: [2]uint8{1, 1}, failures: 2, handshakes: 2}, []State{OnSocket, StandingBy, Draining, AwaitingOffset}},
-		"several bytes":         {bounds{bytes: [2]uint8{3, 1}, failures: 1, handshakes: 1}, []State{StandingBy}},
-		"with probes":           {bounds{bytes: [2]uint8{0, 1}, failures: 1, handshakes: 1, ticks: 2}, []State{StandingBy}},
-		"ending at any time":    {bounds{bytes: [2]uint8{1, 0}, failures: 2, handshakes: 1, aborts: 1}, []State{StandingBy, Closing, Closed}},
-		"the dialler's tail":    {bounds{tail: true, bytes: [2]uint8{2, 1}, failures: 1, handshakes: 1}, []State{StandingBy, AwaitingOffset, Closing, Closed}},
-		"the listener's tail":   {bounds{tail: true, closer: 1, bytes: [2]uint8{1, 2}, failures: 1, handshakes: 1}, []State{StandingBy, AwaitingOffset, Closing, Closed}},
-		"strict":                {bounds{strict: true, bytes: [2]uint8{1, 1}, failures: 1, ticks: 1, aborts: 1}, []State{AwaitingOffset, Closing, Closed}},
+		"there and back, twice":   {bounds{bytes: [2]uint8{1, 1}, failures: 2, handshakes: 2}, []State{OnSocket, StandingBy, Draining, AwaitingOffset}},
+		"several bytes":           {bounds{bytes: [2]uint8{3, 1}, failures: 1, handshakes: 1}, []State{StandingBy}},
+		"with probes":             {bounds{bytes: [2]uint8{0, 1}, failures: 1, handshakes: 1, ticks: 2}, []State{StandingBy}},
+		"ending at any time":      {bounds{bytes: [2]uint8{1, 0}, failures: 2, handshakes: 1, aborts: 1}, []State{StandingBy, Closing, Closed}},
+		"the dialler's tail":      {bounds{tail: true, bytes: [2]uint8{2, 1}, failures: 1, handshakes: 1}, []State{StandingBy, AwaitingOffset, Closing, Closed}},
+		"the listener's tail":     {bounds{tail: true, closer: 1, bytes: [2]uint8{1, 2}, failures: 1, handshakes: 1}, []State{StandingBy, AwaitingOffset, Closing, Closed}},
+		"a late start":            {bounds{late: true, bytes: [2]uint8{2, 1}, failures: 1, handshakes: 2}, []State{StandingBy, Active, AwaitingOffset}},
+		"a late start that ends":  {bounds{late: true, bytes: [2]uint8{1, 1}, handshakes: 1, ticks: 1, aborts: 1}, []State{Active, Closing, Closed}},
+		"a late start and a tail": {bounds{late: true, tail: true, bytes: [2]uint8{2, 1}, handshakes: 1}, []State{Active, Closing, Closed}},
+		"strict":                  {bounds{strict: true, bytes: [2]uint8{1, 1}, failures: 1, ticks: 1, aborts: 1}, []State{AwaitingOffset, Closing, Closed}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			visited, states := search(t, c.bounds)

@@ -54,7 +54,13 @@ func onEachLink(t *testing.T, cfg conn.Config, test func(*guestEnd)) {
 }
 
 // connect returns this guest's end of a new connection on RDMA.
-func (c *guestEnd) connect() (end net.Conn) {
+func (c *guestEnd) connect() net.Conn {
+	end := c.connectOnAnything()
+	rig.RequireRDMA(c, end)
+	return end
+}
+
+func (c *guestEnd) connectOnAnything() (end net.Conn) {
 	var err error
 	if c.host == 1 {
 		end, err = c.listener.Accept()
@@ -62,7 +68,6 @@ func (c *guestEnd) connect() (end net.Conn) {
 		end, err = c.party.Dial(c.address)
 	}
 	require.NoError(c, err)
-	rig.RequireRDMA(c, end)
 	return end
 }
 
@@ -186,6 +191,26 @@ func (c *guestEnd) outlive(fault testbed.Fault, hosts []int, reasons ...conn.Rea
 
 func TestTwoHostsOutliveDroppedPackets(t *testing.T) {
 	onEachLink(t, conn.Config{}, func(c *guestEnd) { c.outlive(c.link.Drop(c.rdmaPort), []int{2}, conn.ReasonPath) })
+}
+
+func TestTwoHostsMoveToRDMAOnceThePathOpens(t *testing.T) {
+	onEachLink(t, conn.Config{}, func(c *guestEnd) {
+		mend := c.inflict(c.link.Drop(c.rdmaPort), 1)
+		testbed.Meet(c, "blocked")
+		end := c.connectOnAnything()
+		assert.Equal(c, conn.ReasonPath, rig.FallbackOf(c, end).Reason)
+		f := c.startFlow(end)
+		f.expect(c, 300*KiB)
+		assert.Equal(c, 1, c.party.Stats().WaitingConns)
+		testbed.Meet(c, "on TCP")
+
+		began := time.Now()
+		mend()
+		f.until(c, "it sends by rendezvous", func() bool { return rig.StatsOf(c, end).Rendezvous.Bytes > 0 })
+		c.Logf("on RDMA after %v", time.Since(began).Round(time.Millisecond))
+		f.stop(c)
+		rig.RequireRDMA(c, end)
+	})
 }
 
 // The path may fail before the kernel tells anybody of the removal.

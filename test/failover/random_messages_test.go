@@ -19,13 +19,17 @@ import (
 )
 
 func connectMessages(b *rig.Bubble) (client, server *conn.MessageConn) {
+	return connectMessagesOn(rig.RDMA, b)
+}
+
+func connectMessagesOn(want rig.Carrier, b *rig.Bubble) (client, server *conn.MessageConn) {
 	own, accepted := b.SocketsFrom(b.Client)
 	require.NoError(b, rig.All(
 		func() (err error) { client, err = b.Client.MessageClient(b.Context(), own); return err },
 		func() (err error) { server, err = b.Server.MessageServer(b.Context(), accepted); return err },
 	))
-	require.True(b, client.Info().RDMA)
-	require.True(b, server.Info().RDMA)
+	require.Equal(b, want == rig.RDMA, client.Info().RDMA)
+	require.Equal(b, want == rig.RDMA, server.Info().RDMA)
 	return client, server
 }
 
@@ -127,7 +131,8 @@ func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
 	eachSeed(t, clock, runs, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 200))
 		b, link, limits := randomBubble(t, clock, r)
-		client, server := connectMessages(b)
+		var client, server *conn.MessageConn
+		seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = connectMessagesOn(want, b) })
 		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
 		defer cancel()
 		memory, err := b.Server.Alloc(8 + limits.Bytes)

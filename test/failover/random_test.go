@@ -48,6 +48,22 @@ func eachSeed(t *testing.T, clock *rig.Clock, runs int, test func(t *testing.T, 
 type tally struct {
 	mu                                sync.Mutex
 	runs, failovers, repeats, checked int64
+	lateStarts, moves                 int64
+}
+
+// sometimesLate makes a connection, which one time in three begins on the TCP link.
+func (t *tally) sometimesLate(b *rig.Bubble, r *rand.Rand, connect func(want rig.Carrier)) {
+	if r.IntN(3) > 0 {
+		connect(rig.RDMA)
+		return
+	}
+	p := oneOf(r, b.Client, b.Server)
+	p.Sim.Fail("Modify INIT", nil, -1)
+	connect(rig.TCP)
+	p.Sim.Fail("Modify INIT", nil, 0)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.lateStarts++
 }
 
 func (t *tally) addRun(servers ...conn.ConnStats) {
@@ -57,12 +73,16 @@ func (t *tally) addRun(servers ...conn.ConnStats) {
 	for _, stats := range servers {
 		t.failovers += stats.Failovers
 		t.repeats += max(stats.Failovers-1, 0)
+		if stats.MovesToRDMA > stats.Failovers {
+			t.moves++
+		}
 		t.checked += stats.BytesReceived
 	}
 }
 
 func (t *tally) String() string {
-	return fmt.Sprintf("the servers saw %d failovers, %d of them after a return to RDMA, and took %d bytes", t.failovers, t.repeats, t.checked)
+	return fmt.Sprintf("the servers saw %d failovers, %d of them after a return to RDMA, and took %d bytes; "+
+		"%d connections began on TCP, and %d of those ended on RDMA", t.failovers, t.repeats, t.checked, t.lateStarts, t.moves)
 }
 
 func TestRandomFaultsLoseNothing(t *testing.T) {
@@ -70,6 +90,7 @@ func TestRandomFaultsLoseNothing(t *testing.T) {
 	if seen.runs >= 100 {
 		assert.Greater(t, seen.failovers, seen.runs/2)
 		assert.Greater(t, seen.repeats, seen.runs/20)
+		assert.Greater(t, seen.moves, seen.runs/50)
 	}
 }
 
@@ -81,7 +102,8 @@ func talkUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
 		var talks []func() error
 		var servers []net.Conn
 		for i := range 1 + r.Uint64N(2) {
-			client, server := b.Connect(b.Client)
+			var client, server net.Conn
+			seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = b.ConnectOn(want, b.Client) })
 			servers = append(servers, server)
 			talks = append(talks,
 				func() error { _, err := soak.Talk(client, 2*seed+i, true, limits); return err },

@@ -122,20 +122,20 @@ func (s *deviceSoak) report(line *lifeline) {
 	stats := s.transports[0].Stats()
 	s.mu.Unlock()
 	own, _ := conn.StatsOf(line.conn)
-	s.log.Printf("%s: %d conversations dialled, %d on RDMA; %d tails to a frozen peer; %d MiB checked; served: %d MiB eagerly, %d by rendezvous, %d by TCP, fallbacks %v, failovers %v; "+
+	s.log.Printf("%s: %d conversations dialled, %d on RDMA; %d tails to a frozen peer; %d MiB checked; served: %d MiB eagerly, %d by rendezvous, %d by TCP, fallbacks %v, failovers %v, %d moves to RDMA; "+
 		"the lifeline has failed over %d times; %d KiB pinned",
 		s.device, s.conversations.Load(), s.onRDMA.Load(), s.tails.Load(), s.bytes.Load()>>20, stats.Total.Eager.Bytes>>20,
-		stats.Total.Rendezvous.Bytes>>20, stats.Total.TCP.Bytes>>20, stats.Fallbacks, stats.Failovers, own.Failovers, stats.Pinned>>10)
+		stats.Total.Rendezvous.Bytes>>20, stats.Total.TCP.Bytes>>20, stats.Fallbacks, stats.Failovers, stats.Total.MovesToRDMA, own.Failovers, stats.Pinned>>10)
 }
 
-// dialler returns a Transport that is only seconds old. An older one might remember a
-// failed path, and keep falling back to TCP after the fault has ended.
+// dialler returns a Transport that is only seconds old, so that the Config varies. Its
+// connections begin on TCP if it is lazy, or if they are dialled during a fault.
 func (s *deviceSoak) dialler() (*conn.Transport, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if n := len(s.transports); time.Since(s.renewed) > 3*time.Second {
 		t, err := conn.NewTransport(conn.Config{
-			Device: s.device, EagerLimit: []int{0, 1 << 10, 1 << 20}[n%3], Spin: []time.Duration{0, -1}[n%2],
+			Device: s.device, EagerLimit: []int{0, 1 << 10, 1 << 20}[n%3], Spin: []time.Duration{0, -1}[n%2], LazyRDMA: n%5 == 2,
 		})
 		if err != nil {
 			return nil, err
