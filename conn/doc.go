@@ -4,7 +4,7 @@
 // with a TCP handshake, which proves an RDMA path to the peer, and then sends its
 // bytes over that path. If there is none, the connection falls back to TCP. If the
 // path breaks later, it fails over to TCP and loses no byte. In both cases [InfoOf]
-// says why. Either end may be a program without verbline.
+// says why, and if the cause passes, the connection moves to RDMA. Either end may be a program without verbline.
 //
 // The package's functions use the [Default] transport. [NewTransport] makes one
 // with other settings, such as [RequireRDMA].

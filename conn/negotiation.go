@@ -197,7 +197,8 @@ func (n *negotiation) worthAnotherHello(err error, hellos int) bool {
 	case errors.As(err, new(*silence)) || last.futile && !n.messages:
 		return false
 	case known:
-		return hellos == 1 || n.late && hellos < maxKnownHellos
+		evicted := time.Since(n.began) >= idleWithoutVerdict // A full listener does so to a dial that queues.
+		return hellos == 1 || (n.late || evicted) && hellos < maxKnownHellos
 	}
 	return n.late && hellos < maxHellos
 }
