@@ -94,10 +94,6 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 // shake exchanges the listener's handshake lines, up to the verdicts. cancel ends ctx.
 func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, error) {
 	a.silentSince = a.seat.takenAt
-	if tcp := tcpUnder(a.socket); tcp != nil {
-		a.silentSince = time.Now().Add(-max(silentFor(tcp), time.Since(a.seat.takenAt)))
-	}
-
 	call := handshake.CallOn(a.socket, a.messages)
 	err := a.awaitGreeting(call.Remote.Addr())
 	greetedAfter := time.Since(a.seat.takenAt)
@@ -129,6 +125,12 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 // awaitGreeting waits until it can tell whether the client has verbline. Unless the Config
 // says how long, it waits longer while the client's host is in a storm.
 func (a *arrival) awaitGreeting(from netip.Addr) error {
+	if a.opening.HasSeen(wire.DiallerWord) {
+		return nil
+	}
+	if tcp := tcpUnder(a.socket); tcp != nil {
+		a.silentSince = time.Now().Add(-max(silentFor(tcp), time.Since(a.seat.takenAt)))
+	}
 	greeting := func(limit time.Time) error { return a.opening.Greeting(wire.DiallerWord, limit) }
 	err := a.await(a.silentSince.Add(a.helloWait()), greeting)
 	if a.futile || a.t.cfg.HelloWait != 0 {

@@ -114,6 +114,9 @@ func (o *Opening) Greeting(word string, limit time.Time) error {
 	})
 }
 
+// HasSeen reports whether word is known to have arrived.
+func (o *Opening) HasSeen(word string) bool { return o.peeked == len(word) }
+
 // RulesOut reports whether what has arrived already shows that the peer does not start
 // with word. It never waits.
 func (o *Opening) RulesOut(word string) (bool, error) {

@@ -2,7 +2,6 @@ package wire
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -123,14 +122,14 @@ type Verdict struct {
 // Encode returns l as a line that starts with word: the word, the length of the
 // JSON in four hexadecimal digits, a space, the JSON, and CRLF.
 func (l *Line) Encode(word string) ([]byte, error) {
-	body, err := json.Marshal(l)
+	body, err := l.marshal()
 	if err != nil {
 		return nil, err
 	}
 	if len(body) > MaxLine {
 		return nil, fmt.Errorf("a handshake line of %d bytes is over the limit of %d", len(body), MaxLine)
 	}
-	return fmt.Appendf(nil, "%s%04x %s\r\n", word, len(body), body), nil
+	return fmt.Appendf(make([]byte, 0, len(word)+len(body)+7), "%s%04x %s\r\n", word, len(body), body), nil
 }
 
 // ReadWord reads from r until it has seen word or a byte that differs from it,
@@ -171,8 +170,8 @@ func ReadLine(r io.Reader, word string) (*Line, error) {
 	if !ended {
 		return nil, fmt.Errorf("%w: a line that does not end where it should", ErrNotVerbline)
 	}
-	line := new(Line)
-	if err := json.Unmarshal(body, line); err != nil {
+	line, err := unmarshal(body)
+	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNotVerbline, err)
 	}
 	return line, nil
