@@ -1,7 +1,8 @@
 package wire
 
 import (
-	"bytes"
+	"encoding/json"
+	"net/netip"
 	"reflect"
 	"testing"
 
@@ -9,8 +10,25 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+// checkRepeat sends a line, and then the same after a change. JSON itself is the judge.
+func checkRepeat(t *testing.T, line *Line, change func(*Line)) {
+	for range 2 {
+		want, err := json.Marshal(line)
+		require.NoError(t, err)
+		body, err := line.marshal()
+		require.NoError(t, err)
+		assert.Equal(t, string(want), string(body))
+
+		got, err := unmarshal(want)
+		require.NoError(t, err)
+		assert.Equal(t, line, got)
+		change(got) // A reader may change its copy.
+		change(line)
+	}
+}
+
 func TestRepeatedOffersAreToldApart(t *testing.T) {
-	require.Equal(t, 7, reflect.TypeFor[Offer]().NumField(), "onlyRefuses or refusesLike must look at a new field")
+	require.Equal(t, 7, reflect.TypeFor[Offer]().NumField(), "a pattern must look at a new field")
 	for _, change := range []func(*Line){
 		func(*Line) {},
 		func(l *Line) { l.Offer.Window++ },
@@ -22,15 +40,24 @@ func TestRepeatedOffersAreToldApart(t *testing.T) {
 		func(l *Line) { l.Offer.TrafficClass = 1 },
 		func(l *Line) { l.Ready = &Ready{} },
 	} {
-		line := &Line{Offer: &Offer{Refusal: &Reason{Code: "lazy"}}}
-		for range 2 {
-			encoded, err := line.Encode(ListenerWord)
-			require.NoError(t, err)
-			decoded, err := ReadLine(bytes.NewReader(encoded), ListenerWord)
-			require.NoError(t, err)
-			assert.Equal(t, line, decoded)
-			decoded.Offer.Refusal.Text = "a reader may change its copy"
-			change(line)
-		}
+		checkRepeat(t, &Line{Offer: &Offer{Refusal: &Reason{Code: "lazy"}}}, change)
+	}
+}
+
+func TestRepeatedHellosAreToldApart(t *testing.T) {
+	require.Equal(t, 5, reflect.TypeFor[Hello]().NumField(), "a pattern must look at a new field")
+	for _, change := range []func(*Line){
+		func(*Line) {},
+		func(l *Line) { l.Hello.From = netip.MustParseAddrPort("[2001:db8::1]:65535") },
+		func(l *Line) { l.Hello.From = netip.MustParseAddrPort(`[fe80::1%"]:1`) },
+		func(l *Line) { l.Hello.From = netip.AddrPort{} },
+		func(l *Line) { l.Hello.Strict = true },
+		func(l *Line) { l.Hello.Kind = KindMessages },
+		func(l *Line) { l.Hello.BypassProxy = true },
+		func(l *Line) { l.Hello.Later = nil },
+		func(l *Line) { l.Hello.Later.Text = `"from":"192.0.2.1:1"` },
+		func(l *Line) { l.Ready = &Ready{} },
+	} {
+		checkRepeat(t, &Line{Hello: &Hello{From: netip.MustParseAddrPort("192.0.2.1:1"), Later: &Reason{Code: "lazy"}}}, change)
 	}
 }
