@@ -172,15 +172,19 @@ func (d *dial) setUpInTime() error {
 	return err
 }
 
+var errDialQueue = Overloaded("many connections were being dialled at once")
+
 // explainTimeout returns pathErr only if the path is the likely cause. That takes a long
-// wait, during which no other connection has got through to the same server.
+// wait, during which no other connection has got through to the same server. In a storm
+// even that may be load, so the judgement is left to a later attempt if there will be one.
 func (d *dial) explainTimeout(pathErr error) error {
-	othersGotThrough := d.server.succeededSince(d.began)
 	switch {
-	case !othersGotThrough && time.Since(d.began) >= minTimeToJudge:
+	case d.server.succeededSince(d.began), d.server.crowded.Load() && !d.Again && d.mayBeLate(d.offer.Terms):
+		return errDialQueue
+	case time.Since(d.began) >= minTimeToJudge:
 		return pathErr
-	case othersGotThrough || d.queued:
-		return Overloaded("many connections were being dialled at once")
+	case d.queued:
+		return errDialQueue
 	}
 	return Overloaded(fmt.Sprintf("the dial's deadline left only %v for that", d.Timeout.Round(time.Millisecond)))
 }

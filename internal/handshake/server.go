@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/pace"
@@ -19,6 +20,8 @@ var serverPace = pace.Rule{Turns: 4, Lease: 2 * DialTimeout}
 type server struct {
 	addr    netip.AddrPort
 	holders int // The mutex of servers guards it.
+
+	crowded atomic.Bool // It has had more holders than turns.
 
 	setUps pace.Queue
 	probes pace.Queue
@@ -46,8 +49,12 @@ func (s *servers) hold(addr netip.AddrPort) *server {
 	if s.held[addr] == nil {
 		s.held[addr] = &server{addr: addr}
 	}
-	s.held[addr].holders++
-	return s.held[addr]
+	held := s.held[addr]
+	held.holders++
+	if held.holders > serverPace.Turns {
+		held.crowded.Store(true)
+	}
+	return held
 }
 
 func (s *servers) release(held *server) {
