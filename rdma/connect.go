@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"syscall"
 	"time"
 
@@ -18,9 +17,6 @@ const (
 	ackTimeout = 15
 	retryCount = 6
 
-	// resolveTimeout is for the kernel; a context usually ends the wait sooner.
-	resolveTimeout = 2 * time.Second
-
 	// requestGrace is how long rdma_connect may run on after its context has ended,
 	// before it counts as stuck.
 	requestGrace = 100 * time.Millisecond
@@ -29,82 +25,12 @@ const (
 	maxReads = 16
 
 	remoteAccess = verbs.RemoteWrite | verbs.RemoteRead
-
-	routeHint = "both hosts need an address on an RDMA interface, and a route between them; " + doctorHint
 )
 
 // Options apply to the queue pairs of a dial or a listener.
 type Options struct {
 	Selector     Selector // Selector limits the ports that may be used.
 	TrafficClass uint8    // TrafficClass marks the packets. Zero keeps the path's own.
-}
-
-// Resolve finds the local device that leads to dst, and returns a queue pair on
-// it. Post receives, then call [QueuePair.Connect].
-func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts Options) (*QueuePair, error) {
-	id, err := h.resolveFrom(ctx, netip.Addr{}, dst, opts)
-	if err != nil && opts.Selector != (Selector{}) && errors.Is(err, ErrNoRoute) {
-		// The route may prefer another device on the same network.
-		for _, src := range h.addressesOf(opts.Selector) {
-			if src.Is4() != dst.Addr().Is4() {
-				continue
-			}
-			if other, otherErr := h.resolveFrom(ctx, src, dst, opts); otherErr == nil {
-				id, err = other, nil
-				break
-			}
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	return h.queuePairFor(id, opts)
-}
-
-func (h *Host) resolveFrom(ctx context.Context, src netip.Addr, dst netip.AddrPort, opts Options) (_ *cmID, err error) {
-	id, err := h.newID()
-	if err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			id.close()
-		}
-	}()
-	op := "resolve " + dst.Addr().String()
-	noRoute := func(err error) error {
-		if verbs.IsShortage(err) {
-			return opError(op, "", err)
-		}
-		return &OpError{Op: op, Err: fmt.Errorf("%w: %w", ErrNoRoute, err), Hint: routeHint}
-	}
-
-	if err := id.setTrafficClass(opts.TrafficClass); err != nil {
-		return nil, err
-	}
-	if err := id.raw.ResolveAddr(src, dst, resolveTimeout); err != nil {
-		return nil, noRoute(err)
-	}
-	if _, err := id.await(ctx, op, nil, verbs.CMAddrResolved); err != nil {
-		return nil, err
-	}
-	if device, port := id.raw.Device(); device == "" || !opts.Selector.matches(device, int(port)) {
-		return nil, noRoute(fmt.Errorf("the route leads through %q, port %d", device, port))
-	}
-	if err := id.raw.ResolveRoute(resolveTimeout); err != nil {
-		return nil, noRoute(err)
-	}
-	if _, err := id.await(ctx, op, nil, verbs.CMRouteResolved); err != nil {
-		return nil, err
-	}
-	return id, nil
-}
-
-func (id *cmID) setTrafficClass(class uint8) error {
-	if class == 0 {
-		return nil
-	}
-	return opError(fmt.Sprintf("set traffic class %d", class), "", id.raw.SetTOS(class))
 }
 
 // queuePairFor makes a queue pair, in INIT, that owns id. If it fails, id is closed.
