@@ -27,7 +27,8 @@ const defaultMaxMessage = 64 << 20
 // A Config sets up a [Transport]. The zero value works.
 //
 // The variables VERBLINE_MODE, VERBLINE_DEVICE, VERBLINE_MAX_PINNED,
-// VERBLINE_TRAFFIC_CLASS and VERBLINE_LAZY_RDMA fill those fields where they are zero.
+// VERBLINE_TRAFFIC_CLASS, VERBLINE_LAZY_RDMA and VERBLINE_PATH_TIMEOUT fill those
+// fields where they are zero.
 type Config struct {
 	// Mode says whether RDMA is preferred, required or off.
 	Mode Mode
@@ -103,6 +104,15 @@ type Config struct {
 	// listener with TCPOnly, no library or no device has nothing to wait for: it
 	// ignores HelloWait, and accepts a silent client in about 2 ms.
 	HelloWait time.Duration
+
+	// PathTimeout is about how long an RDMA path may lose everything that is sent, before
+	// the connection fails over to TCP or, under RequireRDMA, ends. Zero means 1 s, or 30 s
+	// if either end has RequireRDMA. A value that one end sets holds for both, and of two
+	// the shorter holds. Anything under 100 ms counts as that.
+	//
+	// On RoCE and InfiniBand a device resends at most six times, so a lost packet can
+	// hold a connection up for a seventh to two sevenths of this time.
+	PathTimeout time.Duration
 }
 
 // A Mode says what a [Transport] does about RDMA.
@@ -160,6 +170,7 @@ func (c Config) withDefaults() (Config, error) {
 		fromEnv("VERBLINE_MAX_PINNED", &c.MaxPinned, size.Parse),
 		fromEnv("VERBLINE_TRAFFIC_CLASS", &c.TrafficClass, parseTrafficClass),
 		fromEnv("VERBLINE_LAZY_RDMA", &c.LazyRDMA, parseSwitch),
+		fromEnv("VERBLINE_PATH_TIMEOUT", &c.PathTimeout, parseTimeout),
 	)
 }
 
@@ -187,6 +198,8 @@ func (c Config) check() error {
 		return fmt.Errorf("verbline: Config.KeepAlive is %v: use %v or more, 0 for the default, or a negative value for none", c.KeepAlive, minKeepAlive)
 	case c.HelloWait < 0:
 		return fmt.Errorf("verbline: Config.HelloWait is %v: use a positive time, or 0 for the default", c.HelloWait)
+	case c.PathTimeout < 0:
+		return fmt.Errorf("verbline: Config.PathTimeout is %v: use a positive time, or 0 for the default", c.PathTimeout)
 	case slices.ContainsFunc(c.Networks, func(p netip.Prefix) bool { return !p.IsValid() }):
 		return errors.New("verbline: Config.Networks has an invalid prefix: use ones such as 10.0.0.0/8")
 	}
@@ -225,6 +238,14 @@ func parseSwitch(text string) (bool, error) {
 		return false, nil
 	}
 	return false, fmt.Errorf("%q is neither on nor off: use 1, true, yes or on, or else 0, false, no or off", text)
+}
+
+func parseTimeout(text string) (time.Duration, error) {
+	d, err := time.ParseDuration(strings.ToLower(text))
+	if err != nil || d < 0 {
+		return 0, fmt.Errorf("%q is not a time-out: use a positive time with its unit, such as 500ms or 30s, or 0 for the default", text)
+	}
+	return d, nil
 }
 
 func parseTrafficClass(text string) (int, error) {

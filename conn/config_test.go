@@ -34,6 +34,7 @@ func TestInvalidConfigNamesFieldAndWhatIsAllowed(t *testing.T) {
 		{conn.Config{TrafficClass: 256}, "TrafficClass", "0 to 255"},
 		{conn.Config{KeepAlive: time.Second}, "KeepAlive", "4s or more"},
 		{conn.Config{HelloWait: -1}, "HelloWait", "0 for the default"},
+		{conn.Config{PathTimeout: -1}, "PathTimeout", "0 for the default"},
 		{conn.Config{Networks: []netip.Prefix{{}}}, "Networks", "10.0.0.0/8"},
 	} {
 		transport, err := conn.NewTransport(c.cfg)
@@ -54,6 +55,8 @@ func TestBadVariableNamesItselfAndWhatIsAllowed(t *testing.T) {
 		{"VERBLINE_TRAFFIC_CLASS", "256", "0 to 255"},
 		{"VERBLINE_TRAFFIC_CLASS", "-1", "0 to 255"},
 		{"VERBLINE_LAZY_RDMA", "maybe", "yes or on"},
+		{"VERBLINE_PATH_TIMEOUT", "30", "with its unit"},
+		{"VERBLINE_PATH_TIMEOUT", "-1s", "a positive time"},
 	} {
 		t.Run(c.name+"="+c.value, func(t *testing.T) {
 			renewDefault(t, c.name, c.value)

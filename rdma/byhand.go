@@ -177,7 +177,7 @@ func (q *QueuePair) Join(peer Identity) error {
 	}
 	attr := verbs.QPAttr{
 		State: verbs.StateRTR, MTU: peer.Site.MTU, DestQP: peer.QP, RecvPSN: peer.PSN,
-		MaxReadsIn: maxReads, MinRNRTimer: 12,
+		MaxReadsIn: maxReads,
 		Path: verbs.Path{
 			Port: uint8(q.port.Num), DLID: peer.Site.LID,
 			Global: q.portAttr.Ethernet || q.portAttr.GRHRequired,

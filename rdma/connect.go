@@ -12,11 +12,6 @@ import (
 )
 
 const (
-	// ackTimeout stands for 4.096 µs × 2^15. With retryCount, a dead path fails a
-	// send in about a second. Seven retries would mean for ever on soft-RoCE.
-	ackTimeout = 15
-	retryCount = 6
-
 	// requestGrace is how long rdma_connect may run on after its context has ended,
 	// before it counts as stuck.
 	requestGrace = 100 * time.Millisecond
@@ -191,8 +186,7 @@ func (q *QueuePair) advance(states ...verbs.QPState) error {
 // move applies verbline's own settings to attr, and attr to the queue pair.
 func (q *QueuePair) move(attr *verbs.QPAttr, mask verbs.QPMask) error {
 	attr.Access |= remoteAccess // Keys decide what a peer can reach.
-	attr.Timeout, attr.RetryCount = ackTimeout, retryCount
-	attr.RNRRetry = 0 // Credits rule out a missing receive, so retrying would only hide a bug.
+	q.setRetries(attr)
 	attr.MaxReadsIn = clampReads(attr.MaxReadsIn, q.dev.attr.MaxReadsIn)
 	attr.MaxReadsOut = clampReads(attr.MaxReadsOut, q.dev.attr.MaxReadsOut)
 	if mask&verbs.MaskMTU != 0 {

@@ -84,7 +84,17 @@ func (d *device) activePort(num uint8) (Port, verbs.PortAttr, error) {
 	}
 	port := Port{Device: d.name, Num: int(num), IWARP: d.attr.IWARP, MTU: attr.MTU}
 	d.describe(&port, attr, 0)
+	if port.Protocol == "RoCE v1" && d.hasRoCEv2(num) {
+		port.Protocol = "RoCE v2"
+	}
 	return port, attr, nil
+}
+
+// hasRoCEv2 is for a port whose first GID is of version 1. The kernel begins the table with
+// a default GID for each version that the port has, and rdma_cm prefers version 2.
+func (d *device) hasRoCEv2(num uint8) bool {
+	entry, err := d.raw.GID(num, 1)
+	return err == nil && entry.Type == verbs.GIDRoCEv2
 }
 
 // describe fills in the fields that depend on the GID in use. They are only for

@@ -3,6 +3,7 @@ package rdma
 import (
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -22,6 +23,7 @@ type QueuePair struct {
 	tag          uint64  // The device's events about this queue pair carry it.
 	proof        *Buffer // It is held from ExpectProof until the proof is over.
 	trafficClass uint8
+	pathTimeout  time.Duration
 	peerParam    verbs.ConnParam // It comes from the request that Accept answers.
 	byHand       *byHandState
 	stopped      bool
@@ -158,11 +160,13 @@ func (q *QueuePair) fail(err error) {
 // Completions that are already queued can still be polled. The device may refuse;
 // see [QueuePair.Stopped].
 func (q *QueuePair) Stop() {
-	if q.id != nil && q.stuck() == nil {
-		_ = q.id.raw.Disconnect() // It fails on a connection that is already down.
-	}
+	// This comes first, because cxgb4 refuses it during a graceful close, which on a cut
+	// path lasts for a minute.
 	if q.qp.Modify(&verbs.QPAttr{State: verbs.StateError}, verbs.MaskState) == nil {
 		q.stopped = true
+	}
+	if q.id != nil && q.stuck() == nil {
+		_ = q.id.raw.Disconnect() // It fails on a connection that is already down.
 	}
 }
 

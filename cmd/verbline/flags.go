@@ -79,6 +79,7 @@ func (f *flagSet) addConfig(c *conn.Config) {
 	f.add("--eager-limit SIZE", "larger writes go by rendezvous", byteCount(&c.EagerLimit))
 	f.add("--max-pinned SIZE", "the most memory to pin (follows the locked-memory limit)", byteCount(&c.MaxPinned))
 	f.add("--traffic-class N", "RoCE's traffic class, 0 to 255", number(&c.TrafficClass, 0, math.MaxUint8))
+	f.add("--path-timeout DURATION", "how long the RDMA path may be silent (1s; 30s if an end has --mode rdma)", duration(&c.PathTimeout))
 	f.add("--rdma-port N", "the port on which to listen for RDMA (any free one)", number(&c.RDMAPort, 0, math.MaxUint16))
 }
 

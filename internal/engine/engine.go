@@ -2,6 +2,7 @@ package engine
 
 import (
 	"net"
+	"time"
 
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/link"
@@ -27,6 +28,9 @@ type Config struct {
 	Features           wire.Features
 	Strict             bool // The connection fails rather than carry payload on the socket.
 	EagerLimit         int
+
+	// PathTimeout is how long a polled link may deliver nothing. Zero means about a second.
+	PathTimeout time.Duration
 
 	// Messages is nil for a stream of bytes.
 	Messages *message.Config
@@ -107,7 +111,7 @@ type Engine struct {
 
 // New starts an engine, which takes over cfg's socket and link.
 func New(cfg Config) *Engine {
-	e := &Engine{cfg: cfg, path: path.New(cfg.Strict)}
+	e := &Engine{cfg: cfg, path: path.New(cfg.Strict, inSlowTicks(cfg.PathTimeout))}
 	e.cfg.Link = nil // A second reference would keep a failed link from being collected.
 	e.stream = stream.New(cfg.Window, cfg.PeerWindow, &e.due)
 	e.mu.init()

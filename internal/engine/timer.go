@@ -16,6 +16,9 @@ const (
 	slowTick = 250 * time.Millisecond
 )
 
+// inSlowTicks rounds d up.
+func inSlowTicks(d time.Duration) int { return int((d + slowTick - 1) / slowTick) }
+
 // timer gives the layers their ticks. It runs only while something is in flight or on loan.
 type timer struct {
 	*time.Timer

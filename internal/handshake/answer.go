@@ -130,7 +130,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if err := lines.Send(&wire.Line{Offer: offer}); err != nil {
 		return Outcome{}, err
 	}
-	a := beginAttempt(ctx, lines)
+	a := beginAttempt(ctx, lines, s.PathTimeoutWith(hello.Terms))
 	timeout := answerTimeout
 	if s.mustQueue(hello.Terms) {
 		timeout += QueueTimeout

@@ -21,15 +21,17 @@ type attempt struct {
 	link   *rc.Link
 	cancel context.CancelCauseFunc
 
+	pathTimeout time.Duration
+
 	// heard is closed once verdict and err are set.
 	heard   chan struct{}
 	verdict *Refusal // It is nil if the peer said yes.
 	err     error
 }
 
-func beginAttempt(ctx context.Context, lines Lines) *attempt {
+func beginAttempt(ctx context.Context, lines Lines, pathTimeout time.Duration) *attempt {
 	ctx, cancel := context.WithCancelCause(ctx)
-	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, 1), cancel: cancel, heard: make(chan struct{})}
+	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, 1), cancel: cancel, heard: make(chan struct{}), pathTimeout: pathTimeout}
 	go func() {
 		defer close(a.heard)
 		a.verdict, a.err = a.awaitVerdict()
@@ -71,6 +73,7 @@ func (a *attempt) awaitVerdict() (*Refusal, error) {
 // adopt makes qp the attempt's link, in place of any earlier one.
 func (a *attempt) adopt(qp *rdma.QueuePair) (err error) {
 	a.closeLink()
+	qp.SetPathTimeout(a.pathTimeout)
 	a.link, err = rc.New(qp)
 	return err
 }

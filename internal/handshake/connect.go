@@ -109,7 +109,7 @@ func (d *dial) try(endpoint wire.Endpoint, last bool) error {
 		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
 		defer cancel()
 	}
-	r := request{host: d.Host, options: d.options, endpoint: endpoint, token: d.offer.Token}
+	r := request{host: d.Host, options: d.options, endpoint: endpoint, token: d.offer.Token, pathTimeout: d.pathTimeout}
 	send := r.repeat
 	if endpoint.IWARP || d.recentFailure(addr) != nil {
 		send = r.once // On iWARP, TCP does the repeating, and a dead path is probed again anyway.

@@ -77,7 +77,7 @@ func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, 
 	}
 
 	d := dial{
-		Side: s, Call: call, attempt: beginAttempt(ctx, lines), server: s.servers.hold(call.Remote),
+		Side: s, Call: call, attempt: beginAttempt(ctx, lines, s.PathTimeoutWith(offer.Terms)), server: s.servers.hold(call.Remote),
 		offer: offer, options: s.Options, began: time.Now(), tried: map[netip.Addr]*Refusal{},
 	}
 	defer s.servers.release(d.server)

@@ -27,6 +27,8 @@ type request struct {
 	options  rdma.Options
 	endpoint wire.Endpoint
 	token    []byte
+
+	pathTimeout time.Duration
 }
 
 // A reply is what came of a request. Exactly one of link and err is set.
@@ -93,6 +95,7 @@ func (r request) send(ctx context.Context) reply {
 		return reply{err: &rdma.OpError{Op: "reach " + r.endpoint.Addr.Addr().String(), Device: port.Device, Err: rdma.ErrNoRoute,
 			Hint: "only one of the two devices speaks iWARP; set both to the same protocol"}}
 	}
+	qp.SetPathTimeout(r.pathTimeout)
 	link, err := rc.New(qp)
 	if err != nil {
 		return reply{err: err}

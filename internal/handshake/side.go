@@ -39,6 +39,8 @@ type Settings struct {
 	MaxMessage int
 	Features   wire.Features
 
+	PathTimeout time.Duration // Zero leaves it to the peer, or to the default.
+
 	Disabled, Strict, BypassProxy, Lazy bool
 
 	// ByHand connects queue pairs without rdma_cm. Tests set it to try on RoCE

@@ -55,6 +55,7 @@ func ByteWindow(messages bool) int {
 
 func (s *Side) terms(messages bool) wire.Terms {
 	t := wire.Terms{Version: wire.Version, Features: s.Features, Window: ByteWindow(messages), Strict: s.Strict}
+	t.PathTimeout = s.statedPathTimeout()
 	if messages {
 		t.MaxMessage = int64(s.MaxMessage)
 	}

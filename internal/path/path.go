@@ -62,8 +62,14 @@ const (
 	SendArrivals
 )
 
-// graceTicks is how long a strict path waits for a Fin to explain why its link ended.
-const graceTicks = 4
+// These are counted in slow ticks.
+const (
+	// defaultTimeout is for a path that is given none.
+	defaultTimeout = 4
+
+	// graceTicks is the least that a strict path waits for a Fin to explain why its link ended.
+	graceTicks = 4
+)
 
 // A Cause is why a link ended.
 type Cause struct {
@@ -97,13 +103,17 @@ type Path struct {
 	peerOffset   uint64
 	peerCause    Cause
 
+	timeout           int // The link may deliver nothing for this many slow ticks.
 	ticksSinceFailure int
 	probe             probe
 	answer            answer
 }
 
 // New returns a path that is on the socket. A strict one must be given a link at once.
-func New(strict bool) Path { return Path{strict: strict} }
+// Its links may deliver nothing for timeout slow ticks, or for a second if that is 0.
+func New(strict bool, timeout int) Path {
+	return Path{strict: strict, timeout: cmp.Or(timeout, defaultTimeout)}
+}
 
 // State returns the path's state.
 func (p *Path) State() State { return p.state }
@@ -235,7 +245,7 @@ func (p *Path) StrictAndPeerLeft() bool { return p.strict && p.peerSwitched }
 func (p *Path) End(orderly bool) Action {
 	if !orderly && p.strict {
 		p.onLink, p.cause.Err = false, cmp.Or(p.cause.Err, ErrAborted)
-	} else if p.inGrace() && p.ticksSinceFailure <= graceTicks {
+	} else if p.inGrace() && p.ticksSinceFailure <= p.grace() {
 		p.onLink = true
 	}
 	return p.Leave()
@@ -262,14 +272,24 @@ func (p *Path) NeedsTicks(link Traffic) bool {
 
 func (p *Path) inGrace() bool { return p.strict && (p.state == Draining || p.state == AwaitingOffset) }
 
+// grace returns how many slow ticks a strict path waits for a Fin. After a mere symptom the
+// peer may have closed, and the socket may be stalled for as long as a link may be. A known
+// failure has had its time already.
+func (p *Path) grace() int {
+	if p.cause.Authority == Symptom {
+		return max(p.timeout, graceTicks)
+	}
+	return graceTicks
+}
+
 // SlowTick is called four times a second, with the active link's counts if there is one.
 func (p *Path) SlowTick(link Traffic) Action {
 	if p.state == Active {
-		return p.probe.tick(link)
+		return p.probe.tick(link, scheduleFor(p.timeout))
 	}
 	if p.inGrace() {
 		p.ticksSinceFailure++
-		if p.ticksSinceFailure > graceTicks {
+		if p.ticksSinceFailure > p.grace() {
 			p.onLink = false
 			return EndConnection
 		}

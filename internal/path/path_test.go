@@ -16,7 +16,7 @@ var (
 )
 
 func active(strict bool) *Path {
-	p := New(strict)
+	p := New(strict, 0)
 	p.Attach()
 	return &p
 }

@@ -7,12 +7,29 @@ var ErrSilent = errors.New("the RDMA path has gone silent: the peer answers over
 
 // These are counted in slow ticks.
 const (
-	// quietTicks is how long frames go unconfirmed before the peer is asked about them.
+	// quietTicks is the longest that frames go unconfirmed before the peer is asked about them.
 	quietTicks = 4
 
-	// againTicks lies between the peer's answer and asking again.
+	// againTicks is the longest between the peer's answer and asking again.
 	againTicks = 3
 )
+
+// A schedule says when to probe, and when to give up.
+type schedule struct {
+	quiet, again int // These stand for quietTicks and againTicks.
+	repeats      int // The path is dead when this many answers have repeated the one before.
+}
+
+// scheduleFor returns a schedule that takes a little more than timeout slow ticks. A long
+// one asks more often rather than later, since an answer also lets an idle link stop ticking.
+func scheduleFor(timeout int) schedule {
+	again := min(max(timeout-1, 1), againTicks)
+	s := schedule{quiet: min(timeout, quietTicks), again: again, repeats: timeout / again}
+	if timeout > quietTicks {
+		s.repeats++ // The first probe may follow the loss at once, if earlier frames were unconfirmed.
+	}
+	return s
+}
 
 // Traffic is what a link has done so far.
 type Traffic struct {
@@ -33,34 +50,38 @@ type probe struct {
 	sentAtProbe uint64
 	missing     bool // By the last answer, frames were missing.
 	lastAnswer  uint64
+	repeats     int // This many answers in a row have shown no progress.
 }
 
 // tick is called every slow tick.
-func (p *probe) tick(link Traffic) Action {
+func (p *probe) tick(link Traffic, s schedule) Action {
 	heard := link.Heard != p.heard
 	p.heard = link.Heard
 	if heard || p.confirmed >= link.FramesSent {
-		p.quiet, p.missing = 0, false
+		p.quiet, p.missing, p.repeats = 0, false, 0
 		return 0
 	}
-	p.quiet = min(p.quiet+1, quietTicks)
-	if p.asking || p.quiet < quietTicks {
+	p.quiet = min(p.quiet+1, s.quiet)
+	if p.asking || p.quiet < s.quiet {
 		return 0
 	}
 	p.asking, p.sentAtProbe = true, link.FramesSent
 	return SendProbe
 }
 
-// recordAnswer takes in the peer's count, and reports whether the path is dead: two
+// recordAnswer takes in the peer's count, and reports whether the path is dead: enough
 // answers in a row had frames missing, and showed no progress.
-func (p *probe) recordAnswer(arrived uint64) (dead bool) {
+func (p *probe) recordAnswer(arrived uint64, s schedule) (dead bool) {
 	if !p.asking {
 		return false
 	}
-	dead = p.missing && arrived == p.lastAnswer
+	p.repeats++
+	if !p.missing || arrived != p.lastAnswer {
+		p.repeats = 0
+	}
 	p.asking, p.confirmed = false, min(arrived, p.sentAtProbe)
-	p.missing, p.lastAnswer, p.quiet = arrived < p.sentAtProbe, arrived, quietTicks-againTicks
-	return dead
+	p.missing, p.lastAnswer, p.quiet = arrived < p.sentAtProbe, arrived, s.quiet-s.again
+	return p.repeats >= s.repeats
 }
 
 // Unconfirmed reports whether the link has sent frames that are not known to have arrived.
@@ -74,7 +95,7 @@ func (p *Path) ArrivalsArrived(epoch uint16, frames uint64) Action {
 	if p.state != Active || epoch != p.epoch {
 		return 0
 	}
-	dead := p.probe.recordAnswer(frames)
+	dead := p.probe.recordAnswer(frames, scheduleFor(p.timeout))
 	if !dead {
 		return 0
 	}

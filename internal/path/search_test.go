@@ -340,7 +340,7 @@ func (w *world) checkAtRest() {
 func search(t *testing.T, b bounds) (visited int, states map[State]bool) {
 	start := world{left: b}
 	for i := range start.sides {
-		start.sides[i].path = New(b.strict)
+		start.sides[i].path = New(b.strict, 0)
 		if !b.late {
 			start.attach(i)
 		}

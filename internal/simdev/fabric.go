@@ -50,9 +50,8 @@ const (
 // NewFabric returns a fabric with no hosts and a zero [Link].
 func NewFabric() *Fabric {
 	return &Fabric{
-		byAddr:    make(map[netip.Addr]*adapter),
-		retryTime: 50 * time.Millisecond,
-		jitter:    rand.New(rand.NewPCG(1, 1)), //nolint:gosec // Runs must be repeatable.
+		byAddr: make(map[netip.Addr]*adapter),
+		jitter: rand.New(rand.NewPCG(1, 1)), //nolint:gosec // Runs must be repeatable.
 	}
 }
 
@@ -77,7 +76,8 @@ func (f *Fabric) Cut() { f.setPath(pathCut) }
 // Mute is [Fabric.Cut] without the errors: senders wait for ever.
 func (f *Fabric) Mute() { f.setPath(pathMuted) }
 
-// Repair ends a cut or a silence, and delivers whatever is still waiting.
+// Repair ends a cut or a silence, and delivers whatever is still waiting: after a
+// cut, when it is next resent.
 func (f *Fabric) Repair() { f.setPath(pathOpen) }
 
 func (f *Fabric) setPath(state pathState) {
@@ -88,7 +88,8 @@ func (f *Fabric) setPath(state pathState) {
 }
 
 // SetRetryTime sets how long a request goes unanswered before it fails with
-// RetryExceeded. It starts at 50 ms.
+// RetryExceeded, and has it delivered as soon as the path mends. With zero, as at first,
+// a queue pair resends by its own time-out and retry count, or on iWARP as TCP does.
 func (f *Fabric) SetRetryTime(d time.Duration) {
 	f.mu.Lock()
 	defer f.unlock()

@@ -47,6 +47,8 @@ func TestPortThatIsDownCarriesNothing(t *testing.T) {
 		r.a.post(r.a.send(1))
 		r.b.polls()
 		r.b.SetPortState(r.b.name, verbs.PortActive)
+		r.b.polls()
+		time.Sleep(ackUnit << ackTimeout) // The request is then resent.
 		r.b.polls(verbs.Success)
 	})
 }

@@ -15,8 +15,8 @@ func (q *qp) pump() {
 	if q.f.paced || q.timer != nil {
 		now = q.f.now()
 	}
-	for q.completeOldest(now) || q.deliverNext(now) {
-		q.giveUpAt = 0
+	for q.resend.at <= now && (q.completeOldest(now) || q.deliverNext(now)) {
+		q.resend = resend{}
 	}
 	if q.sends.Len() > 0 {
 		q.schedule(now)
@@ -112,16 +112,16 @@ func (q *qp) schedule(now instant) {
 	}
 	switch {
 	case !stuck || f.path == pathMuted || q.attr.Timeout == 0 && !q.d.a.IWARP:
-		q.giveUpAt = 0
-	case q.giveUpAt == 0:
-		q.giveUpAt = now + f.retryTime
-	case q.giveUpAt <= now:
+		q.resend = resend{}
+	case q.resend.giveUpAt == 0:
+		q.resend = resend{since: now, giveUpAt: now + q.retryTime()}
+	case q.resend.giveUpAt <= now:
 		q.retire(verbs.RetryExceeded)
 		q.fail()
 		return
 	}
-	if q.giveUpAt != 0 {
-		wake = min(wake, q.giveUpAt)
+	if q.resend.giveUpAt != 0 {
+		wake = min(wake, q.planResend(now))
 	}
 	switch {
 	case wake == never:
@@ -140,7 +140,7 @@ func (q *qp) tick() {
 
 // stopTimer cancels the retry time-out of a queue that has been emptied.
 func (q *qp) stopTimer() {
-	q.giveUpAt = 0
+	q.resend = resend{}
 	if q.timer != nil {
 		q.timer.Stop()
 	}

@@ -36,9 +36,9 @@ type qp struct {
 	delivered     int    // This many of sends only await their answer.
 	posted, freed uint64 // Their difference is the number of send-queue entries in use.
 
-	timer    *time.Timer
-	giveUpAt instant // An unanswered request fails then. Zero means that none is waiting.
-	stalled  bool
+	timer   *time.Timer
+	resend  resend
+	stalled bool
 }
 
 func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, error) {

@@ -186,12 +186,16 @@ func qpAttrFromC(c *C.struct_ibv_qp_attr) QPAttr {
 	}
 }
 
-// mtuBytes is the size that an ibv_mtu stands for, or 0.
+// lastOmniPathMTU is the code for 10240 bytes. It and the one for 8192 follow IBV_MTU_4096.
+const lastOmniPathMTU = 7
+
+// mtuBytes is the size that an ibv_mtu stands for, or 0. Omni-Path's larger ones count as
+// 4096, the most that verbs can ask for.
 func mtuBytes(code C.uint32_t) int {
-	if code < C.IBV_MTU_256 || code > C.IBV_MTU_4096 {
+	if code < C.IBV_MTU_256 || code > lastOmniPathMTU {
 		return 0
 	}
-	return 256 << (code - C.IBV_MTU_256)
+	return 256 << (min(code, C.IBV_MTU_4096) - C.IBV_MTU_256)
 }
 
 // mtuCode is the ibv_mtu of exactly that size, or 0.

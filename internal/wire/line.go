@@ -44,6 +44,9 @@ type Terms struct {
 	Strict   bool     `json:"strict,omitempty"` // It never carries payload over TCP.
 
 	MaxMessage int64 `json:"max_message,omitempty"` // It takes no longer body.
+
+	// PathTimeout is in milliseconds, and 0 if the side has not chosen one.
+	PathTimeout int64 `json:"path_timeout,omitempty"`
 }
 
 // The kinds of connection.

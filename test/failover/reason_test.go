@@ -73,7 +73,7 @@ func TestRequireRDMAOnEitherEndFailsWithTheCause(t *testing.T) {
 }
 
 func TestRequireRDMAFailsWithoutWaitingForAPausedPeer(t *testing.T) {
-	rig.InBubble(t, simdev.MLX5(), rig.Strict, func(b *rig.Bubble) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, PathTimeout: time.Second}, func(b *rig.Bubble) {
 		client, _ := b.Connect(b.Client)
 		b.Server.Pause(true)
 		b.Fabric.Cut()
