@@ -51,6 +51,10 @@ func (h *Host) queuePairFor(id *cmID, opts Options) (*QueuePair, error) {
 // Connect connects to the listener that [Host.Resolve] found, whose port has the
 // given MTU. data reaches it with the request: at most 56 bytes.
 func (q *QueuePair) Connect(ctx context.Context, data []byte, peerMTU int) error {
+	return q.fitHint(q.connect(ctx, data, peerMTU))
+}
+
+func (q *QueuePair) connect(ctx context.Context, data []byte, peerMTU int) error {
 	q.limitMTU(peerMTU)
 	param := q.connParam(maxReads, maxReads)
 	param.PrivateData = data
@@ -142,7 +146,7 @@ func (q *QueuePair) Accept(ctx context.Context, peerMTU int) error {
 		q.expectAnswer()
 	}
 	_, err = q.id.await(ctx, "accept", err, verbs.CMEstablished)
-	return err
+	return q.fitHint(err)
 }
 
 // limitMTU settles on an MTU that both ports have. rdma_cm would take the

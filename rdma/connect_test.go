@@ -122,7 +122,7 @@ func TestSilentPathEndsWithTheContext(t *testing.T) {
 			err := step()
 			cancel()
 			assert.ErrorIs(r, err, ErrUnreachable)
-			assert.ErrorContains(r, err, "UDP 4791")
+			assert.ErrorContains(r, err, "perhaps a link is down")
 			assert.Equal(r, time.Second, time.Since(began))
 		}
 	})

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/hint"
 	"github.com/verbline/verbline/internal/size"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -46,9 +47,24 @@ var (
 
 const (
 	doctorHint = `run "verbline doctor"`
-	pathHint   = `check that firewalls pass UDP 4791 for RoCE, or the RDMA port for iWARP; run "verbline doctor" with the peer's address`
 	lockHint   = "raise it with ulimit -l, LimitMEMLOCK= in systemd or --ulimit memlock= in Docker"
 )
+
+// pathHint is for a step that knows no port. A queue pair puts its own in its place.
+var pathHint = pathHintFor("")
+
+func pathHintFor(protocol string) string { return hint.DeadPath(protocol) + "; " + hint.AskDoctor }
+
+// withPathHint returns err with advice in the place of pathHint, if it has that.
+func withPathHint(err error, advice string) error {
+	op, bare := err.(*OpError) //nolint:errorlint // Only a bare one can be replaced.
+	if !bare || op.Hint != pathHint {
+		return err
+	}
+	fitted := *op
+	fitted.Hint = advice
+	return &fitted
+}
 
 // An OpError is a step that a device or the connection manager could not take.
 type OpError struct {
@@ -104,11 +120,11 @@ func libraryError(err error) error {
 	case verbs.IsShortage(err):
 		return opError("load", "", err)
 	}
-	hint := "install libibverbs1, librdmacm1 and ibverbs-providers, or rdma-core"
+	advice := "install libibverbs1, librdmacm1 and ibverbs-providers, or rdma-core"
 	if errors.Is(err, errors.ErrUnsupported) {
-		hint = "RDMA needs Linux and a build with CGO_ENABLED=1"
+		advice = "RDMA needs Linux and a build with CGO_ENABLED=1"
 	}
-	return &OpError{Op: "load", Err: fmt.Errorf("%w: %w", ErrNoLibrary, err), Hint: hint}
+	return &OpError{Op: "load", Err: fmt.Errorf("%w: %w", ErrNoLibrary, err), Hint: advice}
 }
 
 // A MemoryError says that memory could not be pinned. Sizes are in bytes.
@@ -142,6 +158,8 @@ type CompletionError struct {
 	Device string // Device is the device's name.
 	Status int    // Status is the completion's ibv_wc_status.
 	Vendor int    // Vendor is the device's own code for the failure.
+
+	protocol string
 }
 
 // Error gives both codes, and what the status usually means.
@@ -150,6 +168,13 @@ func (e *CompletionError) Error() string {
 	if !known {
 		meaning = "the device reported an error that reliable connections should not see; see the kernel's log"
 	}
+	switch verbs.Status(e.Status) {
+	case verbs.RetryExceeded:
+		meaning += "; it may have died, or " + hint.DeadPath(e.protocol)
+	case verbs.LocalLengthError, verbs.RemoteInvalidRequest:
+		meaning += "; " + hint.BadLength(e.protocol)
+	default:
+	}
 	return fmt.Sprintf("rdma: request failed on %s with status %d, vendor code %#x: %s", e.Device, e.Status, e.Vendor, meaning)
 }
 
@@ -157,20 +182,20 @@ func (e *CompletionError) Error() string {
 // already ended.
 func (e *CompletionError) Flushed() bool { return e.Status == int(verbs.Flushed) }
 
-const reportHint = "this points to a bug in verbline or the driver; please report it"
+const reportHint = "this is probably a bug in verbline or the driver; please report it"
 
 var meanings = map[verbs.Status]string{
-	verbs.LocalLengthError:     "a message did not fit; compare the MTU of both ends",
+	verbs.LocalLengthError:     "a message did not fit",
 	verbs.LocalOperationError:  "the device rejected the request; " + reportHint,
 	verbs.LocalProtectionError: "a local buffer was not usable; " + reportHint,
 	verbs.Flushed:              "the connection had already ended; see the peer's log",
 	verbs.WindowBindError:      "a memory window could not be bound; " + reportHint,
 	verbs.BadResponse:          "the peer's reply made no sense; check both devices' firmware",
 	verbs.LocalAccessError:     "an incoming write was refused; see the peer's log",
-	verbs.RemoteInvalidRequest: "the peer refused the request; compare the MTU of both ends",
+	verbs.RemoteInvalidRequest: "the peer refused the request",
 	verbs.RemoteAccessError:    "the peer's memory was not accessible; see the peer's log",
 	verbs.RemoteOperationError: "the peer's device failed to take the request; see the peer's log",
-	verbs.RetryExceeded:        "the peer did not answer; it has died, or the path drops packets: check the link, the MTU, the VLAN and that firewalls pass UDP 4791",
+	verbs.RetryExceeded:        "the peer did not answer",
 	verbs.RNRRetryExceeded:     "the peer had no receive posted; " + reportHint,
 	verbs.FatalError:           "the device failed; see the kernel's log",
 	verbs.ResponseTimeout:      "the peer's reply did not come in time; check the link",

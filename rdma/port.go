@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/verbline/verbline/internal/hint"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -76,16 +77,16 @@ func (d *device) activePort(num uint8) (Port, verbs.PortAttr, error) {
 		return Port{}, attr, opError(fmt.Sprintf("query port %d", num), d.name, err)
 	}
 	if attr.State != verbs.PortActive {
-		hint := "bring the link up, and check the cable"
+		advice := "bring the link up, and check the cable"
 		if attr.State == verbs.PortInit && !attr.Ethernet {
-			hint = "the fabric needs a subnet manager, such as opensm"
+			advice = "the fabric needs a subnet manager, such as opensm"
 		}
-		return Port{}, attr, &OpError{Op: fmt.Sprintf("use port %d", num), Device: d.name, Err: ErrPortDown, Hint: hint}
+		return Port{}, attr, &OpError{Op: fmt.Sprintf("use port %d", num), Device: d.name, Err: ErrPortDown, Hint: advice}
 	}
 	port := Port{Device: d.name, Num: int(num), IWARP: d.attr.IWARP, MTU: attr.MTU}
 	d.describe(&port, attr, 0)
-	if port.Protocol == "RoCE v1" && d.hasRoCEv2(num) {
-		port.Protocol = "RoCE v2"
+	if port.Protocol == hint.RoCEv1 && d.hasRoCEv2(num) {
+		port.Protocol = hint.RoCEv2
 	}
 	return port, attr, nil
 }
@@ -106,12 +107,12 @@ func (d *device) describe(port *Port, attr verbs.PortAttr, gidIndex int) {
 	}
 	switch {
 	case d.attr.IWARP:
-		port.Protocol = "iWARP"
+		port.Protocol = hint.IWARP
 	case !attr.Ethernet:
-		port.Protocol = "InfiniBand"
+		port.Protocol = hint.InfiniBand
 	case err == nil && entry.Type != verbs.GIDRoCEv2:
-		port.Protocol = "RoCE v1"
+		port.Protocol = hint.RoCEv1
 	default:
-		port.Protocol = "RoCE v2"
+		port.Protocol = hint.RoCEv2
 	}
 }

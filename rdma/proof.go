@@ -85,7 +85,7 @@ func (q *QueuePair) Prove(ctx context.Context, first bool) error {
 		case err != nil:
 			return err
 		case n == 0:
-			return contextError(ctx, "prove the path", q.dev.name)
+			return q.fitProofHint(contextError(ctx, "prove the path", q.dev.name))
 		case done[0].Status != 0:
 			return q.Explain(done[0])
 		case done[0].ID != sendID && done[0].Len != proofSize:

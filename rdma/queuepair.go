@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/hint"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -128,7 +129,7 @@ func (q *QueuePair) Explain(c Completion) error {
 	if c.Status == verbs.Flushed && q.failure != nil {
 		return q.failure
 	}
-	return &CompletionError{Device: q.dev.name, Status: int(c.Status), Vendor: int(c.Vendor)}
+	return &CompletionError{Device: q.dev.name, Status: int(c.Status), Vendor: int(c.Vendor), protocol: q.port.Protocol}
 }
 
 // OnFailure sets the function to call for a failure that might produce no
@@ -208,9 +209,20 @@ func (q *QueuePair) destroy() {
 func (q *QueuePair) modify(attr *verbs.QPAttr, mask verbs.QPMask) error {
 	if err := q.qp.Modify(attr, mask); err != nil {
 		return &OpError{Op: "move the queue pair to " + stateNames[attr.State], Device: q.dev.name, Err: err,
-			Hint: "check the GID, VLAN and MTU of both ends, and the kernel's log; " + doctorHint}
+			Hint: hint.RefusedMove(q.port.Protocol) + "; " + doctorHint}
 	}
 	return nil
+}
+
+// fitHint gives a step's error the advice for the queue pair's protocol.
+func (q *QueuePair) fitHint(err error) error { return withPathHint(err, pathHintFor(q.port.Protocol)) }
+
+// fitProofHint is fitHint for the proof, which has the first large packets.
+func (q *QueuePair) fitProofHint(err error) error {
+	if q.id == nil || q.port.Protocol == hint.InfiniBand {
+		return q.fitHint(err)
+	}
+	return withPathHint(err, "small packets have passed, so a hop's MTU may be too small; or "+pathHintFor(q.port.Protocol))
 }
 
 var stateNames = map[verbs.QPState]string{verbs.StateInit: "INIT", verbs.StateRTR: "RTR", verbs.StateRTS: "RTS"}

@@ -170,5 +170,5 @@ func (e *Engine) Path() (port link.Port, onLink bool, cause error) {
 	if e.path.OnLink() {
 		return e.port, true, nil
 	}
-	return e.port, false, e.path.Cause().Err
+	return e.port, false, e.linkCause()
 }

@@ -2,10 +2,13 @@ package engine
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"net"
 	"time"
 
 	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/hint"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/link/tcp"
 	"github.com/verbline/verbline/internal/path"
@@ -20,6 +23,16 @@ type LinkError struct{ Cause error }
 
 func (e *LinkError) Error() string { return e.Cause.Error() }
 func (e *LinkError) Unwrap() error { return e.Cause }
+
+// linkCause returns why the newest link ended, or nil. The path knows no protocols, so
+// the advice on a silent one is added here.
+func (e *Engine) linkCause() error {
+	err := e.path.Cause().Err
+	if errors.Is(err, path.ErrSilent) {
+		return fmt.Errorf("%w (%s)", err, hint.DeadPath(e.port.Protocol))
+	}
+	return err
+}
 
 // act does what an event of the path has asked for.
 func (e *Engine) act(todo path.Action) {
@@ -37,10 +50,10 @@ func (e *Engine) act(todo path.Action) {
 		}
 	}
 	if todo&path.AnnounceFailover != 0 {
-		e.announceFailover(e.path.Cause().Err)
+		e.announceFailover(e.linkCause())
 	}
 	if todo&path.EndConnection != 0 {
-		e.stream.Fail(&LinkError{e.path.Cause().Err})
+		e.stream.Fail(&LinkError{e.linkCause()})
 	}
 	if todo&path.SendProbe != 0 {
 		e.tcp.Send(wire.Record{Type: wire.Probe, Epoch: e.path.Epoch()}, nil)
@@ -107,8 +120,8 @@ func (e *Engine) switchArrived(r *wire.Record, body []byte) error {
 
 func (e *Engine) sendSwitch() {
 	var reason []byte
-	if cause := e.path.Cause(); cause.Authority == path.Local {
-		reason = e.cfg.Explain(cause.Err).Encode()
+	if e.path.Cause().Authority == path.Local {
+		reason = e.cfg.Explain(e.linkCause()).Encode()
 	}
 	e.tcp.Send(wire.Record{Type: wire.Switch, Epoch: e.path.Epoch(), Offset: e.stream.Received()}, reason)
 }
@@ -182,7 +195,7 @@ func (e *Engine) linkEnded() {
 	e.polled, e.source = nil, nil
 	e.stream.Out.LinkEnded()
 	if e.Messages != nil {
-		e.Messages.rma.LinkEnded(cmp.Or(e.path.Cause().Err, e.stream.End.Cause(), e.stream.End.WriteError()))
+		e.Messages.rma.LinkEnded(cmp.Or(e.linkCause(), e.stream.End.Cause(), e.stream.End.WriteError()))
 	}
 	if e.stream.End.Ended() {
 		e.stream.Drained()

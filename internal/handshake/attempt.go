@@ -5,6 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/verbline/verbline/internal/hint"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
@@ -90,12 +92,16 @@ func (a *attempt) waitError(waitingFor string) error {
 	if err := context.Cause(a.ctx); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
-	return unreachable(waitingFor)
+	return a.unreachable(waitingFor)
 }
 
-func unreachable(waitingFor string) error {
+func (a *attempt) unreachable(waitingFor string) error {
+	var port link.Port
+	if a.link != nil {
+		port = a.link.Port()
+	}
 	return &rdma.OpError{Op: "wait for " + waitingFor, Err: rdma.ErrUnreachable,
-		Hint: `check that firewalls pass UDP 4791 for RoCE, or the RDMA port for iWARP; run "verbline doctor" with the peer's address`}
+		Hint: hint.DeadPath(port.Protocol) + "; " + hint.AskDoctor}
 }
 
 // awaitPeer waits for the peer's verdict. A link that fails meanwhile is closed at once.

@@ -152,7 +152,7 @@ func (d *dial) run() error {
 	lift()
 	d.queued = turn.queued()
 	if !ok {
-		return d.explainTimeout(unreachable("earlier connections to the peer"))
+		return d.explainTimeout(d.unreachable("earlier connections to the peer"))
 	}
 	defer turn.end()
 	if d.queued && !strict {

@@ -3,7 +3,7 @@ package path
 import "errors"
 
 // ErrSilent is why a link is given up that has reported no error.
-var ErrSilent = errors.New("the RDMA path has gone silent: the peer answers over TCP, but frames do not reach it; check the link, and that firewalls pass UDP 4791")
+var ErrSilent = errors.New("the RDMA path has gone silent: the peer answers over TCP, but frames do not reach it")
 
 // These are counted in slow ticks.
 const (

@@ -174,6 +174,9 @@ func (c *guestEnd) outlive(fault testbed.Fault, hosts []int, reasons ...conn.Rea
 		why := rig.FallbackOf(c, end)
 		c.Logf("%s on guest %d: data paused for %v: %v", fault.Name, host, f.expect(c, 600*KiB), why)
 		assert.Contains(c, reasons, why.Reason)
+		if c.link.Device == "siw0" {
+			assert.NotContains(c, why.Error(), "4791")
+		}
 		testbed.Meet(c, fmt.Sprint("on TCP", host))
 
 		began := time.Now()

@@ -65,7 +65,7 @@ func New(qp *rdma.QueuePair) (*Link, error) {
 		qp.Close()
 		return nil, err
 	}
-	l := &Link{qp: qp, floor: floor, credits: eager.NewCredits(floorSlots, frameSize)}
+	l := &Link{qp: qp, floor: floor, port: qp.Port(), credits: eager.NewCredits(floorSlots, frameSize)}
 	l.receives.init(qp, floor, &l.credits)
 	l.sends.init(qp, floor)
 	l.loans.keys.Open = l.openTarget
