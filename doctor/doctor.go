@@ -46,6 +46,10 @@ func Run(ctx context.Context, cfg conn.Config, peer string) Report {
 	e := exam{cfg: cfg, machine: machine{
 		os: runtime.GOOS, root: os.DirFS("/"), access: access, load: verbs.System, host: rdma.System(),
 	}}
+	if ctx == nil {
+		e.fail(checkSettings, "", badSetting(), "the program called doctor.Run with a nil context")
+		return Report{Findings: e.findings}
+	}
 	if !e.settings() {
 		return Report{Findings: e.findings}
 	}

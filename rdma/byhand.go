@@ -150,6 +150,9 @@ func (s LocalSite) sharedPKey(peer Site) int {
 // QueuePairAt returns a queue pair at site that can reach peer, and its identity.
 // Post receives, swap identities, then call [QueuePair.Join].
 func (h *Host) QueuePairAt(site LocalSite, peer Site, opts Options) (*QueuePair, Identity, error) {
+	if h.isZero() {
+		return nil, Identity{}, zeroError(h)
+	}
 	shared := site.sharedPKey(peer)
 	if shared < 0 {
 		return nil, Identity{}, &OpError{Op: fmt.Sprintf("reach GID %v", peer.GID), Device: site.device, Err: ErrNoRoute,
@@ -172,6 +175,9 @@ func (h *Host) QueuePairAt(site LocalSite, peer Site, opts Options) (*QueuePair,
 
 // Join connects a queue pair from [Host.QueuePairAt] to peer's.
 func (q *QueuePair) Join(peer Identity) error {
+	if q.isZero() {
+		return zeroError(q)
+	}
 	if q.byHand == nil {
 		return errors.New("rdma: Join needs a queue pair from QueuePairAt")
 	}

@@ -42,6 +42,9 @@ type Options struct {
 // Resolve finds the local device that leads to dst, and returns a queue pair on
 // it. Post receives, then call [QueuePair.Connect].
 func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts Options) (*QueuePair, error) {
+	if err := checkCall(ctx, h); err != nil {
+		return nil, err
+	}
 	id, err := h.resolveFrom(ctx, netip.Addr{}, dst, opts)
 	if err != nil && opts.Selector != (Selector{}) && errors.Is(err, ErrNoRoute) {
 		// The route may prefer another device on the same network.
@@ -130,6 +133,9 @@ func (h *Host) queuePairFor(id *cmID, opts Options) (*QueuePair, error) {
 // Connect connects to the listener that [Host.Resolve] found, whose port has the
 // given MTU. data reaches it with the request: at most 56 bytes.
 func (q *QueuePair) Connect(ctx context.Context, data []byte, peerMTU int) error {
+	if err := checkCall(ctx, q); err != nil {
+		return err
+	}
 	q.limitMTU(peerMTU)
 	param := q.connParam(maxReads, maxReads)
 	param.PrivateData = data
@@ -211,6 +217,9 @@ func (q *QueuePair) stuck() <-chan struct{} {
 // Accept accepts the request that the queue pair was made for, from a port with
 // the given MTU, and waits until the connection is up.
 func (q *QueuePair) Accept(ctx context.Context, peerMTU int) error {
+	if err := checkCall(ctx, q); err != nil {
+		return err
+	}
 	q.limitMTU(peerMTU)
 	if err := q.advance(verbs.StateRTR, verbs.StateRTS); err != nil {
 		return err

@@ -60,6 +60,9 @@ type OpError struct {
 
 // Error gives the step, the device, the cause and the hint.
 func (e *OpError) Error() string {
+	if e == nil {
+		return "<nil>"
+	}
 	text := "rdma: " + e.Op
 	if e.Device != "" {
 		text += " on " + e.Device
@@ -68,7 +71,7 @@ func (e *OpError) Error() string {
 }
 
 // Unwrap returns the cause.
-func (e *OpError) Unwrap() error { return e.Err }
+func (e *OpError) Unwrap() error { return notNil(e).Err }
 
 // opError returns nil for a nil err.
 func opError(op, device string, err error) error {
@@ -124,6 +127,9 @@ type MemoryError struct {
 
 // Error gives the sizes, and says which limit to raise.
 func (e *MemoryError) Error() string {
+	if e == nil {
+		return "<nil>"
+	}
 	var text strings.Builder
 	fmt.Fprintf(&text, "rdma: cannot pin %s more, with %s pinned of a budget of %s",
 		size.Format(e.Need), size.Format(e.Pinned), size.Format(e.Budget))
@@ -135,7 +141,7 @@ func (e *MemoryError) Error() string {
 }
 
 // Unwrap returns the kernel's refusal, if any.
-func (e *MemoryError) Unwrap() error { return e.Err }
+func (e *MemoryError) Unwrap() error { return notNil(e).Err }
 
 // A CompletionError says that a work request failed, which ends its queue pair.
 type CompletionError struct {
@@ -146,6 +152,9 @@ type CompletionError struct {
 
 // Error gives both codes, and what the status usually means.
 func (e *CompletionError) Error() string {
+	if e == nil {
+		return "<nil>"
+	}
 	meaning, known := meanings[verbs.Status(e.Status)]
 	if !known {
 		meaning = "the device reported an error that reliable connections should not see; see the kernel's log"
@@ -155,7 +164,7 @@ func (e *CompletionError) Error() string {
 
 // Flushed reports whether the request failed only because its queue pair had
 // already ended.
-func (e *CompletionError) Flushed() bool { return e.Status == int(verbs.Flushed) }
+func (e *CompletionError) Flushed() bool { return notNil(e).Status == int(verbs.Flushed) }
 
 const reportHint = "this points to a bug in verbline or the driver; please report it"
 

@@ -45,6 +45,9 @@ type driver = verbs.Driver
 //
 // Deprecated: It is exported only for verbline's own tests. Use [System].
 func NewHost(d driver) *Host {
+	if d == nil {
+		panic("rdma: nil driver: use System")
+	}
 	return newHost(func() (verbs.Driver, error) { return d, nil }, 0)
 }
 
@@ -56,17 +59,20 @@ func newHost(load func() (verbs.Driver, error), maxPinned int64) *Host {
 
 // WithBudget returns a Host on the same machine with a budget of its own, of
 // maxPinned bytes or what the locked-memory limit allows, whichever is less.
-func (h *Host) WithBudget(maxPinned int64) *Host { return newHost(h.load, maxPinned) }
+func (h *Host) WithBudget(maxPinned int64) *Host { return newHost(notNil(h).load, maxPinned) }
 
 // Pinned returns the bytes that are pinned, and the most that may be.
-func (h *Host) Pinned() (pinned, budget int64) { return h.budget.state() }
+func (h *Host) Pinned() (pinned, budget int64) { return made(h).budget.state() }
 
 // Pressed reports whether memory was refused in the last second, in which case
 // borrowers should return what they are not using.
-func (h *Host) Pressed() bool { return h.budget.pressed() }
+func (h *Host) Pressed() bool { return notNil(h).budget.pressed() }
 
 // Ports lists the active ports that sel matches, or says why there are none.
 func (h *Host) Ports(sel Selector) ([]Port, error) {
+	if h.isZero() {
+		return nil, zeroError(h)
+	}
 	var ports []Port
 	err := h.eachPort(sel, func(_ *device, p Port) bool {
 		ports = append(ports, p)
@@ -190,6 +196,9 @@ func (h *Host) removed(name string) {
 // Trim gives back at once all that is pinned or open and not in use. A Host does
 // this by itself within a few seconds.
 func (h *Host) Trim() {
+	if notNil(h).isZero() {
+		return
+	}
 	h.survey.wait()
 	h.tidy(true)
 }

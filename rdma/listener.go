@@ -67,8 +67,13 @@ type binding struct {
 }
 
 // Listen returns a listener on the given RDMA port, or on free ones if that is 0.
-// handle must not block, and owns the request that it is given.
+// handle must not block, and owns the request that it is given. If it is nil, every
+// request is rejected.
 func (h *Host) Listen(port uint16, opts Options, handle func(*Request)) *Listener {
+	made(h)
+	if handle == nil {
+		handle = (*Request).Reject
+	}
 	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn()}
 	l.scans = known.New(rescanAfter, l.scan)
 	h.survey.addListener(l)
@@ -79,6 +84,9 @@ func (h *Host) Listen(port uint16, opts Options, handle func(*Request)) *Listene
 // answers from what is known, and binds new addresses and drops dead ones in the
 // background. It waits for that only when there is no way to reach the listener.
 func (l *Listener) Endpoints() ([]Endpoint, error) {
+	if l.isZero() {
+		return nil, zeroError(l)
+	}
 	unbound, err := l.scans.Get()
 	endpoints := l.published()
 	if len(endpoints) == 0 && unbound == nil && err == nil {
@@ -276,6 +284,7 @@ func (l *Listener) drop(dead func(*binding) bool) {
 
 // Close stops listening. Queue pairs that were accepted live on.
 func (l *Listener) Close() {
+	made(l)
 	l.host.survey.removeListener(l)
 	l.changing.take()
 	defer l.changing.give()
@@ -296,14 +305,17 @@ type Request struct {
 }
 
 // Data returns what the peer passed to [QueuePair.Connect], perhaps padded.
-func (r *Request) Data() []byte { return r.param.PrivateData }
+func (r *Request) Data() []byte { return notNil(r).param.PrivateData }
 
 // Reject refuses the request.
-func (r *Request) Reject() { r.id.reject() }
+func (r *Request) Reject() { made(r).id.reject() }
 
 // QueuePair returns a queue pair for the request. Post receives, then call
 // [QueuePair.Accept].
 func (r *Request) QueuePair() (*QueuePair, error) {
+	if r.isZero() {
+		return nil, zeroError(r)
+	}
 	q, err := r.listener.host.queuePairFor(r.id, r.listener.opts)
 	if err == nil {
 		q.peerParam = r.param

@@ -28,6 +28,9 @@ type Memory struct {
 
 // Map returns n bytes of new, zeroed pages.
 func (h *Host) Map(n int) (*Memory, error) {
+	if h == nil {
+		return nil, zeroError(h)
+	}
 	bytes, err := mapMemory(n)
 	if err != nil {
 		return nil, fmt.Errorf("rdma: map %s: %w", size.Format(int64(n)), err)
@@ -43,15 +46,17 @@ func (h *Host) Map(n int) (*Memory, error) {
 // so under GODEBUG=cgocheck=0 they are registered like any others. That is unsafe:
 // with that setting, pass only memory that you have mapped.
 func (h *Host) Adopt(bytes []byte, readOnly bool) *Memory {
+	notNil(h)
 	return &Memory{host: h, bytes: bytes, readOnly: readOnly, goMemory: verbs.IsGoMemory(bytes)}
 }
 
 // Bytes returns the memory.
-func (m *Memory) Bytes() []byte { return m.bytes }
+func (m *Memory) Bytes() []byte { return notNil(m).bytes }
 
 // Close ends the registrations, and unmaps memory from [Host.Map]. Every pin must
 // have been released, and every target closed.
 func (m *Memory) Close() {
+	made(m)
 	b := &m.host.budget
 	b.mu.Lock()
 	if len(m.pins) > 0 {
@@ -80,6 +85,12 @@ type Pin struct {
 // Pin registers m with q's device, or shares the registration that it has. If m
 // cannot be registered, the error matches [ErrNoLoan].
 func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
+	if q.isZero() {
+		return nil, zeroError(q)
+	}
+	if m.isZero() {
+		return nil, zeroError(m)
+	}
 	if !m.pinnableBy(q) {
 		return nil, ErrNoLoan
 	}
@@ -122,10 +133,13 @@ func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
 
 // Locate returns the address and key of part, which lies in the pinned memory, for
 // a work request.
-func (p *Pin) Locate(part []byte) (addr uint64, lkey uint32) { return addressOf(part), p.raw.LKey() }
+func (p *Pin) Locate(part []byte) (addr uint64, lkey uint32) {
+	return addressOf(part), made(p).raw.LKey()
+}
 
 // Release ends one use. The registration stays for a second or two, in case of another.
 func (p *Pin) Release() {
+	made(p)
 	b := &p.memory.host.budget
 	b.mu.Lock()
 	p.users--

@@ -48,18 +48,21 @@ type Buffer struct {
 }
 
 // Bytes returns the buffer's memory, which holds whatever was last put there.
-func (b *Buffer) Bytes() []byte { return b.mem }
+func (b *Buffer) Bytes() []byte { return notNil(b).mem }
 
 // Addr returns the address of the buffer's first byte, for work requests.
-func (b *Buffer) Addr() uint64 { return b.addr }
+func (b *Buffer) Addr() uint64 { return notNil(b).addr }
 
 // LKey returns the buffer's key, for work requests.
-func (b *Buffer) LKey() uint32 { return b.lkey }
+func (b *Buffer) LKey() uint32 { return notNil(b).lkey }
 
 // Release gives the buffer back. Every request that uses it must have completed,
 // or its queue pair been closed. Releasing it again has no effect until it is
 // borrowed anew.
 func (b *Buffer) Release() {
+	if b.isZero() {
+		panic(zeroError(b))
+	}
 	s := b.slab
 	p := s.pool
 	p.mu.Lock()

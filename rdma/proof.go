@@ -21,6 +21,9 @@ type proofBuffer struct {
 // ExpectProof posts the receive that [QueuePair.Prove] needs. It must be the queue
 // pair's first receive.
 func (q *QueuePair) ExpectProof() error {
+	if q.isZero() {
+		return zeroError(q)
+	}
 	p := &q.dev.proof
 	p.mu.Lock()
 	if p.users == 0 {
@@ -55,6 +58,9 @@ func (q *QueuePair) releaseProof() {
 // because reaching RTS shows nothing about the path. Set first on the side that
 // dialled: iWARP needs that side to send first.
 func (q *QueuePair) Prove(ctx context.Context, first bool) error {
+	if err := checkCall(ctx, q); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	q.OnFailure(cancel)

@@ -71,17 +71,20 @@ func (h *Host) newQueuePair(deviceName string, portNum uint8) (_ *QueuePair, err
 }
 
 // Port describes the queue pair's port and, once it is connected, its path.
-func (q *QueuePair) Port() Port { return q.port }
+func (q *QueuePair) Port() Port { return notNil(q).port }
 
 // Caps returns the queue pair's sizes.
-func (q *QueuePair) Caps() Caps { return q.caps }
+func (q *QueuePair) Caps() Caps { return notNil(q).caps }
 
 // Host returns the Host that the queue pair belongs to.
-func (q *QueuePair) Host() *Host { return q.dev.host }
+func (q *QueuePair) Host() *Host { return made(q).dev.host }
 
 // Borrow takes a buffer from the device's pool. A refused loan is [ErrNoLoan],
 // and a refused floor a [*MemoryError].
 func (q *QueuePair) Borrow(class Class) (*Buffer, error) {
+	if q.isZero() {
+		return nil, zeroError(q)
+	}
 	if class > Chunk {
 		return nil, fmt.Errorf("rdma: %d is not a class of buffer", class)
 	}
@@ -91,6 +94,9 @@ func (q *QueuePair) Borrow(class Class) (*Buffer, error) {
 // Post posts recvs and then sends, in one call into C. A send marked Inline is
 // copied from inline, at offset Addr. After an error the queue pair must be closed.
 func (q *QueuePair) Post(recvs []Recv, sends []Send, inline []byte) error {
+	if q.isZero() {
+		return zeroError(q)
+	}
 	if err := q.qp.Post(recvs, sends, inline); err != nil {
 		return opError("post", q.dev.name, err)
 	}
@@ -99,6 +105,9 @@ func (q *QueuePair) Post(recvs []Recv, sends []Send, inline []byte) error {
 
 // Poll takes completions without waiting.
 func (q *QueuePair) Poll(out []Completion) (int, error) {
+	if q.isZero() {
+		return 0, zeroError(q)
+	}
 	n, err := q.cq.Poll(out)
 	return n, opError("poll", q.dev.name, err)
 }
@@ -106,6 +115,9 @@ func (q *QueuePair) Poll(out []Completion) (int, error) {
 // Wait takes completions, and parks the goroutine while there are none. It
 // returns 0 when interrupted.
 func (q *QueuePair) Wait(out []Completion) (int, error) {
+	if q.isZero() {
+		return 0, zeroError(q)
+	}
 	n, err := q.cq.Wait(out)
 	if err != nil {
 		err = opError("wait for a completion", q.dev.name, err)
@@ -114,13 +126,16 @@ func (q *QueuePair) Wait(out []Completion) (int, error) {
 }
 
 // Interrupt ends the current Wait, and every later one until Resume.
-func (q *QueuePair) Interrupt() { q.cq.Interrupt() }
+func (q *QueuePair) Interrupt() { made(q).cq.Interrupt() }
 
 // Resume undoes Interrupt.
-func (q *QueuePair) Resume() { q.cq.Resume() }
+func (q *QueuePair) Resume() { made(q).cq.Resume() }
 
 // Explain returns the error for a completion whose status is not 0.
 func (q *QueuePair) Explain(c Completion) error {
+	if q.isZero() {
+		return zeroError(q)
+	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if c.Status == verbs.Flushed && q.failure != nil {
@@ -134,6 +149,7 @@ func (q *QueuePair) Explain(c Completion) error {
 // most once, on another goroutine, even if the failure came earlier, and must
 // not block for long.
 func (q *QueuePair) OnFailure(f func(error)) {
+	notNil(q)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.onFailure = f
@@ -158,6 +174,7 @@ func (q *QueuePair) fail(err error) {
 // Completions that are already queued can still be polled. The device may refuse;
 // see [QueuePair.Stopped].
 func (q *QueuePair) Stop() {
+	made(q)
 	if q.id != nil && q.stuck() == nil {
 		_ = q.id.raw.Disconnect() // It fails on a connection that is already down.
 	}
@@ -168,11 +185,12 @@ func (q *QueuePair) Stop() {
 
 // Stopped reports whether Stop has taken effect. If it has not, the device may go on
 // using the memory of posted requests until Close.
-func (q *QueuePair) Stopped() bool { return q.stopped }
+func (q *QueuePair) Stopped() bool { return notNil(q).stopped }
 
 // Close destroys the queue pair. Buffers that were posted to it may then be
 // released. Call it once.
 func (q *QueuePair) Close() {
+	made(q)
 	q.OnFailure(nil)
 	q.dev.unwatch(q.tag)
 	if q.stuck() == nil {

@@ -40,6 +40,9 @@ func newSurvey() *survey {
 // is cheap enough for every dial: callers share one look at the devices, and a
 // failure that many of them meet is remembered for up to a second.
 func (h *Host) Usable(sel Selector) error {
+	if h.isZero() {
+		return zeroError(h)
+	}
 	s := h.survey
 	s.mu.Lock()
 	fact := s.usable[sel]
@@ -60,6 +63,9 @@ func (h *Host) Usable(sel Selector) error {
 // Without roce, only the first call waits for the devices. Later ones answer from what
 // is known, which is refreshed in the background.
 func (h *Host) Sites(sel Selector, roce bool) ([]LocalSite, error) {
+	if h.isZero() {
+		return nil, zeroError(h)
+	}
 	if roce {
 		return h.findSites(sel, true) // Their GIDs change with the host's IP addresses.
 	}

@@ -18,6 +18,9 @@ type Target struct {
 // pair, once [QueuePair.Bind] has been called. Elsewhere it works for any
 // connected peer that guesses it. The target must be closed before q is.
 func (q *QueuePair) Expose(least, most int) (*Target, error) {
+	if q.isZero() {
+		return nil, zeroError(q)
+	}
 	return q.newTarget(verbs.RemoteWrite, q.dev.attr.Type2Windows, func(b *budget, access verbs.Access) (region, error) {
 		return b.pinShare(q.dev, least, most, access)
 	})
@@ -26,6 +29,12 @@ func (q *QueuePair) Expose(least, most int) (*Target, error) {
 // Grant gives the peer a key to part, which lies in m, with the given rights. In
 // other ways it is like [QueuePair.Expose]. The target must be closed before m is.
 func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, error) {
+	if q.isZero() {
+		return nil, zeroError(q)
+	}
+	if m.isZero() {
+		return nil, zeroError(m)
+	}
 	var rights verbs.Access
 	if read {
 		rights |= verbs.RemoteRead
@@ -47,6 +56,9 @@ func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, er
 // [QueuePair.Expose]. A pool's buffer would not do, because iWARP needs remote-write
 // rights on the destination of a READ.
 func (q *QueuePair) Landing(least, most int) (*Target, error) {
+	if q.isZero() {
+		return nil, zeroError(q)
+	}
 	var rights verbs.Access
 	if q.dev.attr.IWARP {
 		rights = verbs.RemoteWrite
@@ -93,29 +105,36 @@ func (q *QueuePair) newTarget(rights verbs.Access, useMW bool, pin func(*budget,
 }
 
 // NeedsBind reports whether t is reached through a memory window.
-func (t *Target) NeedsBind() bool { return t.mw != nil }
+func (t *Target) NeedsBind() bool { return notNil(t).mw != nil }
 
 // Bind posts the unsignalled request that binds t's memory window. It takes a place
 // in the send queue, and the peer can use the key once a later send has reached it.
 func (q *QueuePair) Bind(id uint64, t *Target) (err error) {
+	if q.isZero() {
+		return zeroError(q)
+	}
+	if t.isZero() {
+		return zeroError(t)
+	}
 	t.key, err = q.qp.Bind(id, t.mw, t.raw, t.rights)
 	return opError("bind a memory window", q.dev.name, err)
 }
 
 // Bytes returns the target's memory. The peer may change it at any time.
-func (t *Target) Bytes() []byte { return t.mem }
+func (t *Target) Bytes() []byte { return notNil(t).mem }
 
 // Addr returns the address that the peer writes to.
-func (t *Target) Addr() uint64 { return addressOf(t.mem) }
+func (t *Target) Addr() uint64 { return addressOf(notNil(t).mem) }
 
 // Key returns the key that the peer writes with.
-func (t *Target) Key() uint32 { return t.key }
+func (t *Target) Key() uint32 { return notNil(t).key }
 
 // LKey returns the key for this side's own work requests.
-func (t *Target) LKey() uint32 { return t.raw.LKey() }
+func (t *Target) LKey() uint32 { return made(t).raw.LKey() }
 
 // Close revokes the key, and unmaps memory that was mapped for it. Call it once.
 func (t *Target) Close() {
+	made(t)
 	if t.mw != nil {
 		_ = t.mw.Close() // It fails only on a removed device.
 	}
