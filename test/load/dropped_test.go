@@ -168,6 +168,11 @@ func TestDroppedMessageConnsAreClosed(t *testing.T) {
 func TestDeviceDroppedConnectionsAreClosed(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		cfg := conn.Config{Device: device, Mode: conn.RequireRDMA}
+		// librdmacm opens each device on first use, and keeps it.
+		first := onHost(t, cfg, rig.RDMA)
+		first.Pair()
+		require.NoError(t, rig.InTurn(first.Client.Close, first.Server.Close))
+
 		t.Run("streams", func(t *testing.T) { dropStreams(onHost(t, cfg, rig.RDMA), 100) })
 		t.Run("messages", func(t *testing.T) { dropMessageConns(onHost(t, cfg, rig.RDMA), 20) })
 	})
