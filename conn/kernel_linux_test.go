@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"os"
 	"testing"
 	"time"
 
@@ -20,10 +19,21 @@ func fullSocket(t *testing.T) (writer *net.TCPConn, reader net.Conn, written int
 	dialled, reader := testbed.TCPPair(t)
 	t.Cleanup(func() { _, _ = dialled.Close(), reader.Close() })
 	require.NoError(t, reader.SetDeadline(time.Now().Add(testbed.Patience)))
-	require.NoError(t, dialled.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
-	written, err := dialled.Write(testbed.Bytes(1, 32<<20))
-	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-	return dialled.(*net.TCPConn), reader, written
+	writer = dialled.(*net.TCPConn)
+	// Only the kernel's refusal shows that it is full. A deadline might pass before that.
+	data := testbed.Bytes(1, 32<<20)
+	control(t, writer, func(fd int) error {
+		for {
+			n, err := unix.Write(fd, data[written:])
+			if errors.Is(err, unix.EAGAIN) {
+				return nil
+			} else if err != nil {
+				return err
+			}
+			written += n
+		}
+	})
+	return writer, reader, written
 }
 
 func control(t *testing.T, socket *net.TCPConn, f func(fd int) error) {

@@ -153,8 +153,8 @@ func (q *QueuePair) Connect(ctx context.Context, data []byte, peerMTU int) error
 }
 
 // request calls rdma_connect. Soft-iWARP makes a whole TCP connection inside that
-// call, which the driver interrupts with a signal when ctx ends. A program may ignore
-// that signal, so the call runs on its own goroutine, which request may abandon.
+// call, which the driver interrupts only once the peer's port has proved silent. So the
+// call runs on its own goroutine, which request may abandon.
 func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 	var err error
 	done := make(chan struct{})

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -58,4 +59,21 @@ func TestGuestDeadSiwPeersHoldFewThreadsAndHoldNobodyUp(t *testing.T) {
 	repair()
 	await(r, requests).Reject()
 	await(r, requests).Reject()
+}
+
+func TestGuestSiwListenerOutlivesDialsThatGiveUp(t *testing.T) {
+	testbed.Guest(t)
+	r := newDeviceRig(t, "siw0")
+	l := r.server.Listen(0, r.opts, (*Request).Reject)
+	defer l.Close()
+	addr := r.endpoints(l)[0].Addr
+	for i := range 60 {
+		q, err := r.client.Resolve(r.ctx, addr, r.opts)
+		require.NoError(r, err)
+		ctx, cancel := context.WithTimeout(r.ctx, time.Duration(i)*100*time.Microsecond)
+		assert.Error(r, q.Connect(ctx, nil, 4096))
+		cancel()
+		q.Close()
+	}
+	assert.Contains(r, testbed.Shell(r, "ss -Hltn"), addr.String())
 }

@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"math"
-	"net"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -152,7 +151,6 @@ type cmID struct {
 	channel *eventChannel
 	engaged bool // A request has been sent or received, so there is a peer that can withdraw.
 	remote  netip.AddrPort
-	knock   net.Conn // knockUntilAnswered leaves it open.
 }
 
 // enter takes a place in l, for the id's device.
@@ -362,7 +360,6 @@ func (c *cmID) Disconnect() error {
 
 func (c *cmID) Close() error {
 	return destroy(&c.id, func(id *C.struct_rdma_cm_id) error {
-		c.dropKnock()
 		defer c.enter(hangUpLane).leave()
 		result, errno := C.rdma_destroy_id(id)
 		return check(result, errno)

@@ -23,18 +23,22 @@ import (
 
 // Soft-iWARP makes a blocking TCP connection inside rdma_connect. On a path that drops
 // packets that holds a thread, an id and a queue pair for two minutes. So few such
-// calls run at once, one that gets no prompt answer is interrupted, and its caller
-// then waits for the port to answer an ordinary connection, which takes no thread.
+// calls run at once, one whose port has proved silent is interrupted, and its caller
+// then knocks at the port with ordinary connections, which take no thread.
+//
+// A connection that closes before soft-iWARP has accepted it ends that listener for good.
+// So neither a call nor a knock is cut short while the port answers, whatever the context.
 const (
 	maxSiwConnects = 4
 
-	// An rdma_connect is first given siwPatience, and twice as long each time that the
-	// port answers and the call still does not return.
-	siwPatience    = 250 * time.Millisecond
-	maxSiwPatience = 4 * time.Second
+	// siwPatience is how long a call runs before its port is tried, and how long that takes.
+	siwPatience = 250 * time.Millisecond
 
 	// knockFor is short, so that a path that heals does not wait for TCP's back-off.
-	knockFor = 2 * time.Second
+	knockFor = time.Second
+
+	// holdKnock is how long a listener is given to accept a knock.
+	holdKnock = 5 * time.Second
 )
 
 var siwConnects = make(chan struct{}, maxSiwConnects)
@@ -61,22 +65,53 @@ func (c *cmID) connectSiw(ctx context.Context, connect func() error) error {
 	}
 	defer func() { <-peer.turn }()
 
-	for patience := siwPatience; ; patience = min(2*patience, maxSiwPatience) {
+	from := c.LocalAddr().Addr()
+	for {
 		// Only a peer that has answered may queue for long, so dead ones cannot crowd it out.
 		if peer.silent || !takeWithin(ctx, siwConnects, siwPatience) {
-			c.knockUntilAnswered(ctx)
+			awaitAnswer(ctx, from, c.remote)
 			if !take(ctx, siwConnects) {
 				return ctx.Err()
 			}
 		}
-		attempt, cancel := context.WithTimeout(ctx, patience)
+		attempt, stop := untilSilent(from, c.remote)
 		err := c.interruptibly(attempt, connect)
-		cancel()
+		stop()
 		<-siwConnects
 		peer.silent = errors.Is(err, errNoAnswer)
 		if !peer.silent {
 			return err
 		}
+	}
+}
+
+// awaitAnswer knocks until the port answers. If ctx ends first, it leaves the last knock
+// to finish by itself.
+func awaitAnswer(ctx context.Context, from netip.Addr, to netip.AddrPort) {
+	for results, silent := make(chan bool, 1), true; silent && ctx.Err() == nil; {
+		go func() { results <- isSilent(from, to, knockFor) }()
+		select {
+		case silent = <-results:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// untilSilent returns a context that ends if it lasts, and the port then proves silent.
+func untilSilent(from netip.Addr, to netip.AddrPort) (ctx context.Context, stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	watch := time.AfterFunc(siwPatience, func() {
+		defer cancel()
+		for ctx.Err() == nil && !isSilent(from, to, siwPatience) {
+			select {
+			case <-ctx.Done():
+			case <-time.After(knockFor):
+			}
+		}
+	})
+	return ctx, func() {
+		watch.Stop()
+		cancel()
 	}
 }
 
@@ -142,33 +177,31 @@ func (c *cmID) interruptibly(ctx context.Context, connect func() error) error {
 	return err
 }
 
-// knockUntilAnswered returns when the peer's port takes or refuses a TCP connection, or
-// when ctx ends. Whatever else goes wrong is left for rdma_connect to report.
-//
-// The connection stays open for a while, because soft-iWARP's listeners can come to
-// harm when one closes before they have accepted it.
-func (c *cmID) knockUntilAnswered(ctx context.Context) {
-	c.dropKnock()
-	from := netip.AddrPortFrom(c.LocalAddr().Addr(), 0)
-	dialler := net.Dialer{Timeout: knockFor, LocalAddr: net.TCPAddrFromAddrPort(from)}
-	for ctx.Err() == nil {
-		knock, err := dialler.DialContext(ctx, "tcp", c.remote.String())
-		if err == nil {
-			c.knock = knock
-			time.AfterFunc(knockFor, func() { _ = knock.Close() })
-			return
-		}
-		var failure net.Error
-		if !errors.As(err, &failure) || !failure.Timeout() {
-			return
-		}
+// isSilent knocks at a port, and reports whether that neither took nor refused the
+// connection in time. Whatever else goes wrong is left for rdma_connect to report.
+func isSilent(from netip.Addr, to netip.AddrPort, within time.Duration) bool {
+	// On a loaded host the dial may time out although it has connected, and it then closes
+	// its descriptor. A duplicate keeps the connection open in any case.
+	kept := -1
+	dialler := net.Dialer{Timeout: within, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
+	dialler.Control = func(_, _ string, raw syscall.RawConn) (err error) {
+		controlErr := raw.Control(func(fd uintptr) { kept, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+		return errors.Join(controlErr, err)
 	}
-}
-
-func (c *cmID) dropKnock() {
-	if c.knock != nil {
-		_ = c.knock.Close() // Its timer may have closed it.
+	knock, err := dialler.Dial("tcp", to.String())
+	if err == nil {
+		_ = knock.Close() // Nothing was written.
 	}
+	if kept < 0 {
+		return false
+	}
+	if _, unconnected := unix.Getpeername(kept); unconnected == nil {
+		time.AfterFunc(holdKnock, func() { discard(kept) })
+		return false
+	}
+	discard(kept)
+	var failure net.Error
+	return errors.As(err, &failure) && failure.Timeout()
 }
 
 // A siwPeer is an address that is being connected to. Its callers go one at a time, so

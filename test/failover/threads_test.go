@@ -140,6 +140,7 @@ func TestGuestDroppedSiwPortCostsFewThreadsAndLeavesNothing(t *testing.T) {
 	assert.LessOrEqual(t, during.Threads, before.Threads+10)
 
 	order(client, "close")
+	time.Sleep(1500 * time.Millisecond) // A knock at the port is never cut short, and lasts a second.
 	after := testbed.UsageOf(t, client.Pid)
 	t.Logf("before %+v, during %+v, after %+v", before, during, after)
 	assert.Zero(t, queuePairsOf(t, client.Pid))
