@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -37,6 +38,7 @@ func (t *Transport) dial(ctx context.Context, network, address string, messages 
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
 	defer t.busy.Done()
+	growStack()
 
 	d := &dial{t: t, dialer: *cmp.Or(t.cfg.Dialer, new(net.Dialer)), network: network, address: address, messages: messages}
 	ctx, cancel := d.withLimits(ctx)
@@ -54,6 +56,15 @@ func (t *Transport) dial(ctx context.Context, network, address string, messages 
 		return nil, op
 	}
 	return nil, &net.OpError{Op: "dial", Net: network, Addr: d.remote, Err: err}
+}
+
+// growStack gives a new goroutine the stack that a dial needs. The runtime copies a stack
+// to grow it, at a cost for each frame, which is far less here than deep in package net.
+//
+//go:noinline
+func growStack() {
+	var frame [4 << 10]byte
+	runtime.KeepAlive(&frame)
 }
 
 // A dial is the state of one call to DialContext or DialMessages.

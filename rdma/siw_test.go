@@ -29,6 +29,7 @@ func TestGuestDeadSiwPeersHoldFewThreadsAndHoldNobodyUp(t *testing.T) {
 		firstPort, firstPort+deadPorts-1))
 	repair := sync.OnceFunc(func() { testbed.Shell(r, "nft delete table inet dead") })
 	defer repair()
+	defer time.Sleep(3500 * time.Millisecond) // A knock that is answered keeps its descriptor for 3 s.
 
 	ctx, cancel := context.WithCancel(r.ctx)
 	var dials sync.WaitGroup

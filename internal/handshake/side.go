@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/pace"
@@ -51,6 +52,7 @@ type Side struct {
 	Settings
 	deadPaths Recent[route]
 	servers   servers
+	unable    atomic.Pointer[Refusal] // Unable last returned it.
 
 	dialling, answering pace.Queue
 
@@ -65,7 +67,17 @@ func (s *Side) Unable() *Refusal {
 	if s.Disabled {
 		return errDisabled
 	}
-	return Classify(s.Host.Usable(s.Options.Selector))
+	err := s.Host.Usable(s.Options.Selector)
+	if err == nil {
+		return nil
+	}
+	// On a host with no device, every dial and every accept meets the same error.
+	last := s.unable.Load()
+	if last == nil || last.Err != err { //nolint:errorlint // Only the very same one will do.
+		last = Classify(err)
+		s.unable.Store(last)
+	}
+	return last
 }
 
 var errDisabled = &Refusal{Code: Disabled, Err: errors.New("RDMA is switched off: the mode is TCPOnly")}

@@ -38,7 +38,7 @@ const (
 	knockFor = time.Second
 
 	// holdKnock is how long a listener is given to accept a knock.
-	holdKnock = 5 * time.Second
+	holdKnock = 3 * time.Second
 )
 
 var siwConnects = make(chan struct{}, maxSiwConnects)

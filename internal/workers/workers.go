@@ -5,18 +5,21 @@
 package workers
 
 import (
+	"slices"
 	"sync"
 	"time"
 )
 
-// idleFor is the longest that a goroutine waits for another job.
+// A goroutine waits one to two of these for another job.
 const idleFor = 50 * time.Millisecond
 
 // A Pool holds the idle goroutines. The zero value is ready to use, and a nil one keeps none.
 type Pool struct {
 	mu     sync.Mutex
-	idle   []chan func()
-	expiry *time.Timer // It is nil unless it is going to fire.
+	idle   []chan func() // The newest is last.
+	unused int           // This many of the oldest have had no job since the timer was set.
+	expiry *time.Timer
+	armed  bool
 	closed bool
 }
 
@@ -34,7 +37,7 @@ func (p *Pool) Go(job func()) {
 	}
 	newest := len(p.idle) - 1
 	p.idle[newest] <- job
-	p.idle = p.idle[:newest]
+	p.idle, p.unused = p.idle[:newest], min(p.unused, newest)
 }
 
 func (p *Pool) work(job func()) {
@@ -53,26 +56,44 @@ func (p *Pool) await(jobs chan func()) func() {
 		return nil
 	}
 	p.idle = append(p.idle, jobs)
-	if p.expiry == nil {
-		p.expiry = time.AfterFunc(idleFor, p.dismiss)
+	if !p.armed {
+		p.arm()
 	}
 	p.mu.Unlock()
 	return <-jobs
 }
 
-func (p *Pool) dismiss() {
+func (p *Pool) arm() {
+	p.armed, p.unused = true, len(p.idle)
+	if p.expiry == nil {
+		p.expiry = time.AfterFunc(idleFor, p.expire)
+	} else {
+		p.expiry.Reset(idleFor)
+	}
+}
+
+func (p *Pool) expire() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, jobs := range p.idle {
+	p.dismiss(p.unused)
+	p.armed = false
+	if len(p.idle) > 0 {
+		p.arm()
+	}
+}
+
+// dismiss ends the n goroutines that have been idle longest.
+func (p *Pool) dismiss(n int) {
+	for _, jobs := range p.idle[:n] {
 		close(jobs)
 	}
-	p.idle, p.expiry = nil, nil
+	p.idle, p.unused = slices.Delete(p.idle, 0, n), 0
 }
 
 // Close ends the idle goroutines, and has the others end with their jobs. Go still works.
 func (p *Pool) Close() {
 	p.mu.Lock()
+	defer p.mu.Unlock()
 	p.closed = true
-	p.mu.Unlock()
-	p.dismiss()
+	p.dismiss(len(p.idle))
 }

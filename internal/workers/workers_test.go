@@ -10,7 +10,7 @@ import (
 )
 
 func TestGoroutinesAreReusedAndThenEnd(t *testing.T) {
-	for name, end := range map[string]func(*Pool){"idle": func(*Pool) { time.Sleep(idleFor) }, "closed": (*Pool).Close} {
+	for name, end := range map[string]func(*Pool){"idle": func(*Pool) { time.Sleep(2 * idleFor) }, "closed": (*Pool).Close} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				var p Pool
