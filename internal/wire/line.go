@@ -129,20 +129,26 @@ func (l *Line) Encode(word string) ([]byte, error) {
 	if len(body) > MaxLine {
 		return nil, fmt.Errorf("a handshake line of %d bytes is over the limit of %d", len(body), MaxLine)
 	}
-	return fmt.Appendf(make([]byte, 0, len(word)+len(body)+7), "%s%04x %s\r\n", word, len(body), body), nil
+	return fmt.Appendf(make([]byte, 0, len(word)+lengthSize+len(body)+2), "%s%04x %s\r\n", word, len(body), body), nil
 }
 
 // ReadWord reads from r until it has seen word or a byte that differs from it,
 // and returns the bytes it took. In the second case the error is ErrNotVerbline.
-func ReadWord(r io.Reader, word string) ([]byte, error) {
-	seen := make([]byte, 0, len(word))
-	for len(seen) < len(word) {
+func ReadWord(r io.Reader, word string) ([]byte, error) { return readHead(r, word, 0) }
+
+// lengthSize covers a line's four digits, and the space after them.
+const lengthSize = 5
+
+// readHead is ReadWord that also takes the given number of bytes after the word.
+func readHead(r io.Reader, word string, more int) ([]byte, error) {
+	seen := make([]byte, 0, len(word)+more)
+	for len(seen) < cap(seen) {
 		n, err := r.Read(seen[len(seen):cap(seen)])
 		seen = seen[:len(seen)+n]
-		if string(seen) != word[:len(seen)] {
+		if inWord := min(len(seen), len(word)); string(seen[:inWord]) != word[:inWord] {
 			return seen, ErrNotVerbline
 		}
-		if err != nil && len(seen) < len(word) {
+		if err != nil && len(seen) < cap(seen) {
 			return seen, err
 		}
 	}
@@ -151,13 +157,11 @@ func ReadWord(r io.Reader, word string) ([]byte, error) {
 
 // ReadLine reads one line that starts with word, and not a byte beyond it.
 func ReadLine(r io.Reader, word string) (*Line, error) {
-	if _, err := ReadWord(r, word); err != nil {
+	head, err := readHead(r, word, lengthSize)
+	if err != nil {
 		return nil, err
 	}
-	var digits [5]byte
-	if _, err := io.ReadFull(r, digits[:]); err != nil {
-		return nil, err
-	}
+	digits := head[len(word):]
 	n, err := strconv.ParseUint(string(digits[:4]), 16, 16)
 	if err != nil || n > MaxLine || digits[4] != ' ' {
 		return nil, fmt.Errorf("%w: a length of %q", ErrNotVerbline, digits)

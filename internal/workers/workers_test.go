@@ -1,7 +1,6 @@
 package workers
 
 import (
-	"runtime"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -14,7 +13,7 @@ func TestGoroutinesAreReusedAndThenEnd(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				var p Pool
-				before, release := runtime.NumGoroutine(), make(chan struct{})
+				release := make(chan struct{})
 				for range 5 {
 					for range 3 {
 						p.Go(func() { <-release })
@@ -27,11 +26,11 @@ func TestGoroutinesAreReusedAndThenEnd(t *testing.T) {
 				}
 				end(&p)
 				synctest.Wait()
-				assert.LessOrEqual(t, runtime.NumGoroutine(), before)
+				assert.Empty(t, p.idle)
 
 				p.Go(func() { <-release })
 				p.Close()
-				release <- struct{}{} // The bubble fails if that goroutine stays.
+				release <- struct{}{} // The bubble fails if any goroutine stays.
 			})
 		})
 	}

@@ -41,6 +41,7 @@ type Link struct {
 
 	control []control // These go before any payload, oldest first.
 	lines   int       // This many of them are lines of a handshake.
+	acked   uint64    // A record has acknowledged the peer's stream up to this offset.
 	carried uint64    // Payload up to this offset has been put in records, or had arrived otherwise.
 	dead    bool      // A write has failed, or the socket is being closed.
 }

@@ -50,18 +50,21 @@ func (l *Link) Fill(b *Batch) bool {
 		from, n := s.Out.TailFrom(l.carried)
 		l.appendPayload(b, wire.Tail, from, n)
 	}
-	if s.End.TakeFinAck() {
+	finAckDue := s.End.TakeFinAck()
+	if finAckDue && (l.acked == 0 || l.acked != s.Received()) {
+		// Otherwise it would say nothing new, and the end of the socket does as well.
 		l.appendHeader(b, wire.Record{Type: wire.FinAck})
 	}
 	if l.reportDue() {
 		l.appendHeader(b, wire.Record{Type: wire.Update})
 	}
-	return true
+	return len(b.records) > 0
 }
 
 func (l *Link) appendHeader(b *Batch, r wire.Record) {
 	flags, ack, limit := l.conn.Stream.Report()
 	r.Flags, r.Ack, r.Limit = r.Flags|flags, ack, limit
+	l.acked = ack
 	b.records = r.Append(b.records)
 }
 
