@@ -34,6 +34,9 @@ const (
 	// A full lobby may evict a client this long after its hello. In a storm, an honest
 	// dialler queues for its device after the offer.
 	idleWithoutVerdict = 5 * time.Second
+
+	// It is given this long after the offer, however long its hello waited for the listener.
+	leastWithoutVerdict = 250 * time.Millisecond
 )
 
 var errPlainClient = &handshake.Refusal{Code: handshake.PlainPeer,
@@ -108,6 +111,15 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 		return handshake.Outcome{}, err
 	}
 
+	// A hello that has long lain in the kernel's queue may be from a client that has frozen since.
+	patience := idleWithoutVerdict
+	if a.seat.lobby.isCrowded() {
+		call.Later = handshake.ErrBusyListener // A client that can move later need not keep its seat.
+		if tcp := tcpUnder(a.socket); tcp != nil {
+			patience = max(patience-silentFor(tcp), leastWithoutVerdict)
+		}
+	}
+
 	var hello *wire.Hello
 	err = a.await(time.Now().Add(handshakeWithin), func(limit time.Time) (err error) {
 		hello, err = a.opening.Hello(limit)
@@ -118,7 +130,7 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 	}
 	defer a.t.storms.helloArrived(call.Remote.Addr(), greetedAfter)()
 	_ = a.socket.SetDeadline(time.Now().Add(handshakeLimit(hello.Terms))) // On a closed socket the next call fails too.
-	defer a.seat.idleAfter(idleWithoutVerdict, withoutVerdict, cancel)()
+	defer a.seat.idleAfter(patience, withoutVerdict, cancel)()
 	return a.t.side.Answer(ctx, &handshake.Socket{Conn: a.socket}, hello, call)
 }
 

@@ -148,7 +148,7 @@ func (d *dial) await(ctx context.Context, n *negotiation) (net.Conn, error) {
 		case <-ctx.Done():
 		}
 		if !errors.Is(ctx.Err(), context.Canceled) {
-			switch socket, terms, ok := n.handOver(); {
+			switch socket, terms, ok := n.tryHandOver(); {
 			case ok && d.messages:
 				return d.t.admit(newPendingMessages(n, socket, terms))
 			case ok:

@@ -83,8 +83,17 @@ func (s *engineConn) noteHandshake(outcome handshake.Outcome) {
 		s.t.record(fellBack, fallback(outcome.Refusal), s.RemoteAddr())
 		return
 	}
-	s.t.limitSilence(s.socket, true)
+	s.expectLink()
 	s.t.rdmaOpened.Add(1)
+}
+
+// expectLink readies the socket for payload to go by RDMA. A Close that came first has
+// lifted the limit on silence for its tail, and that must stand.
+func (s *engineConn) expectLink() {
+	s.t.limitSilence(s.socket, true)
+	if s.closed.Load() {
+		s.t.limitSilence(s.socket, false)
+	}
 }
 
 func (s *engineConn) startEngine(cfg engine.Config) {

@@ -24,8 +24,10 @@ func init() {
 		DialOver: func(ctx context.Context, t *Transport, socket net.Conn) (net.Conn, error) {
 			return t.handOut(t.dialOver(ctx, socket, false))
 		},
-		SetSockets: func(t *Transport, connect func(context.Context) (net.Conn, error)) {
-			t.dialSocket = func(_ *net.Dialer, ctx context.Context, _, _ string) (net.Conn, error) { return connect(ctx) }
+		SetSockets: func(t *Transport, connect func(context.Context, string) (net.Conn, error)) {
+			t.dialSocket = func(_ *net.Dialer, ctx context.Context, _, address string) (net.Conn, error) {
+				return connect(ctx, address)
+			}
 		},
 		EstablishStream: func(t *Transport, socket net.Conn, outcome handshake.Outcome, dialler bool) (net.Conn, error) {
 			return t.handOut(t.establish(socket, outcome, role{dialler: dialler}))

@@ -111,6 +111,14 @@ func (l *lobby) hasRoom(descriptors int) bool {
 		int64(l.descriptors+descriptors) <= share/(2*lobbies.open.Load())
 }
 
+// isCrowded reports whether handshakes take up half the lobby.
+func (l *lobby) isCrowded() bool {
+	l.mu.Lock()
+	unfinished := l.unfinished
+	l.mu.Unlock()
+	return unfinished > 1 && int64(unfinished) > min(maxUnfinished, descriptorLimit()/lobbyShare/rdmaDescriptors)/2
+}
+
 // evict tells one idler to leave, and reports whether it did. While a connection
 // waits for Accept it does not, since the next call of that makes room.
 func (l *lobby) evict() bool {

@@ -34,22 +34,22 @@ const (
 )
 
 // greetingPace keeps a storm of dials from connecting all its sockets before it sends the
-// first hello. The lease keeps dead servers from holding up the rest.
+// first hello. Each address is paced apart, so that a dead one holds up no other.
 var greetingPace = pace.Rule{Turns: 16, Lease: 200 * time.Millisecond}
 
 // A negotiation is a dial's work from its first socket to an agreement. It may go on
 // after the dial has returned.
 type negotiation struct {
 	*dial
-	later       *handshake.Refusal
-	rdmaTimeout time.Duration
-	began       time.Time
+	postponement *handshake.Refusal
+	rdmaTimeout  time.Duration
+	began        time.Time
 
 	// These describe the current socket.
-	lines    *handshake.Socket
-	call     handshake.Call
-	helloErr error
-	late     bool
+	lines        *handshake.Socket
+	call         handshake.Call
+	helloErr     error
+	helloWasLate bool
 
 	done   chan agreement
 	cancel context.CancelFunc
@@ -70,7 +70,7 @@ type agreement struct {
 }
 
 func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *negotiation {
-	n := &negotiation{dial: d, later: d.t.side.Postponement(unable), rdmaTimeout: handshake.DialTimeout, began: time.Now()}
+	n := &negotiation{dial: d, postponement: d.t.side.Postponement(unable), rdmaTimeout: handshake.DialTimeout, began: time.Now()}
 	if deadline, ok := ctx.Deadline(); ok && !d.t.side.Strict {
 		n.rdmaTimeout = min(n.rdmaTimeout, time.Until(deadline)/2) // That leaves time to carry on over TCP.
 	}
@@ -80,14 +80,15 @@ func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *n
 // open connects a socket, and sends the hello.
 func (n *negotiation) open(ctx context.Context) error {
 	// Without a turn, the hello is only more likely to be late.
-	turn, _ := n.t.greeting.WaitUpTo(ctx, greetingPace, n.rdmaTimeout/2)
+	defer n.t.greeting.Release(n.address)
+	turn, _ := n.t.greeting.Hold(n.address).WaitUpTo(ctx, greetingPace, n.rdmaTimeout/2)
 	defer turn.End()
 
 	began := time.Now()
 	socket, err := n.connect(ctx)
 	if err == nil {
 		n.greet(socket)
-		n.late = time.Since(began) > helloLateAfter
+		n.helloWasLate = time.Since(began) > helloLateAfter
 	}
 	return err
 }
@@ -97,7 +98,7 @@ func (n *negotiation) greet(socket net.Conn) {
 	n.socket, n.dropped = socket, false
 	n.mu.Unlock()
 	n.lines, n.call = &handshake.Socket{Conn: socket, Dialler: true}, handshake.CallOn(socket, n.messages)
-	n.call.Timeout, n.call.Later = n.rdmaTimeout, n.later
+	n.call.Timeout, n.call.Later = n.rdmaTimeout, n.postponement
 	n.helloErr = n.t.side.Hello(n.lines, n.call)
 }
 
@@ -123,9 +124,9 @@ func (n *negotiation) abandon() {
 	}
 }
 
-// handOver reports whether the dial may return before the negotiation ends. A message
-// connection is then built on the socket and the terms, and so must keep to both.
-func (n *negotiation) handOver() (socket net.Conn, terms wire.Terms, ok bool) {
+// tryHandOver lets the dial return before the negotiation ends, or reports false. A message
+// connection is built on the socket and the terms, so the negotiation then keeps to that socket.
+func (n *negotiation) tryHandOver() (socket net.Conn, terms wire.Terms, ok bool) {
 	last, known := n.t.servers.lastAnswer(n.address)
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -144,24 +145,20 @@ func (n *negotiation) run(ctx context.Context) agreement {
 	for hellos := 1; ; hellos++ {
 		socket := n.lines.Conn
 		outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return n.shake(ctx) })
-		if err == nil && !n.turnedAway(outcome) {
+		turnedAway := n.turnedAway(outcome)
+		if err == nil && !turnedAway {
 			return agreement{socket: socket, outcome: outcome}
 		}
 		mayRedial := n.dropSocket(err)
 		switch {
 		case ctx.Err() != nil:
 			return agreement{err: ctx.Err()}
-		case err == nil:
-			err = sleep(ctx, rand.N(time.Second))
-		case mayRedial && n.worthAnotherHello(err, hellos):
-			err = nil
-		default:
+		case turnedAway:
+			_ = sleep(ctx, rand.N(time.Second)) // If ctx ends, open fails.
+		case !mayRedial || !n.worthAnotherHello(err, hellos):
 			return n.withoutHandshake(ctx, err, socket.RemoteAddr(), mayRedial)
 		}
-		if err == nil {
-			err = n.open(ctx)
-		}
-		if err != nil {
+		if err := n.open(ctx); err != nil {
 			return agreement{err: err}
 		}
 	}
@@ -194,13 +191,13 @@ func (n *negotiation) dropSocket(err error) (mayRedial bool) {
 // worthAnotherHello reports whether the handshake may have broken off by mischance.
 func (n *negotiation) worthAnotherHello(err error, hellos int) bool {
 	switch last, known := n.t.servers.lastAnswer(n.address); {
-	case errors.As(err, new(*silence)) || last.futile && !n.messages:
+	case errors.As(err, new(*silence)) || last.lasting && !n.messages:
 		return false
 	case known:
 		evicted := time.Since(n.began) >= idleWithoutVerdict // A full listener does so to a dial that queues.
-		return hellos == 1 || (n.late || evicted) && hellos < maxKnownHellos
+		return hellos == 1 || (n.helloWasLate || evicted) && hellos < maxKnownHellos
 	}
-	return n.late && hellos < maxHellos
+	return n.helloWasLate && hellos < maxHellos
 }
 
 // withoutHandshake dials plain TCP, if that will do.
@@ -215,10 +212,10 @@ func (n *negotiation) withoutHandshake(ctx context.Context, err error, remote ne
 	var silent *silence
 	_, known := n.t.servers.lastAnswer(n.address)
 	switch {
-	case errors.As(err, &silent) && silent.excusable, known && n.late:
-		n.t.servers.doubt(n.address, nil)
+	case errors.As(err, &silent) && silent.excusable, known && n.helloWasLate:
+		n.t.servers.forget(n.address)
 	case refusal.Code == handshake.PlainPeer:
-		n.t.servers.doubt(n.address, refusal)
+		n.t.servers.markPlain(n.address, refusal)
 	}
 	socket, err := n.connect(ctx)
 	return agreement{socket: socket, plain: refusal, err: err}

@@ -36,6 +36,7 @@ type pendingStream struct {
 	waiting, waker net.Conn
 
 	settled chan struct{} // It is closed once became or err is set.
+	closing sync.Once
 	became  atomic.Pointer[connection]
 
 	mu                  sync.Mutex
@@ -61,14 +62,13 @@ func newPendingStream(n *negotiation, local net.Addr) (net.Conn, error) {
 func (c *pendingStream) settle(a agreement) {
 	defer close(c.settled)
 	defer c.waker.Close()
+	made, err := c.dial.establish(a) // That may call the Logger, which may ask about c.
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	made, err := c.dial.establish(a)
 	if err != nil {
 		c.err = withoutAddresses(err)
 		return
 	}
-	c.dial.t.forget(c) // The Transport has the new connection in its place.
 
 	// The application's next call meets whatever makes these fail.
 	conn := made.(connection)
@@ -83,6 +83,7 @@ func (c *pendingStream) settle(a agreement) {
 	if c.writeClosed {
 		_ = conn.CloseWrite()
 	}
+	c.dial.t.forget(c) // The Transport has the new connection in its place.
 	c.became.Store(&conn)
 }
 
@@ -218,13 +219,15 @@ func (c *pendingStream) CloseWrite() error {
 }
 
 func (c *pendingStream) Close() error {
+	err := opError(c, "close", net.ErrClosed)
+	c.closing.Do(func() { err = c.close() })
+	return err
+}
+
+func (c *pendingStream) close() error {
 	c.mu.Lock()
-	again := c.closed
 	c.closed = true
 	c.mu.Unlock()
-	if again {
-		return opError(c, "close", net.ErrClosed)
-	}
 	_ = c.waiting.Close()
 	c.cancel()
 	<-c.settled

@@ -145,7 +145,7 @@ func (r *rejoiner) answer(lines handshake.Lines, call handshake.Call, first dela
 // follow gives the engine the result of an attempt.
 func (r *rejoiner) follow(outcome handshake.Outcome) {
 	if outcome.Link != nil {
-		r.s.t.limitSilence(r.s.socket, true)
+		r.s.expectLink()
 		r.moves.Add(1)
 	} else {
 		r.refusal.Store(outcome.Refusal)

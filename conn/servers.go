@@ -23,7 +23,7 @@ type answer struct {
 	terms wire.Terms
 	at    time.Time
 
-	futile bool // The offer was a lasting refusal.
+	lasting bool // The offer was a lasting refusal.
 }
 
 // whyPlain returns why the server is taken for one without verbline, or nil.
@@ -47,11 +47,13 @@ func (k *knownServers) answered(address string, offer *wire.Offer) {
 	k.verbline[address] = answer{offer.Terms, time.Now(), offer.Refusal != nil && !offer.Refusal.Passing}
 }
 
-// doubt forgets that the server had verbline. If why is not nil, it is taken for a plain one.
-func (k *knownServers) doubt(address string, why *handshake.Refusal) {
-	if why != nil {
-		k.plain.Put(address, why)
-	}
+func (k *knownServers) markPlain(address string, why *handshake.Refusal) {
+	k.plain.Put(address, why)
+	k.forget(address)
+}
+
+// forget makes the server an unknown one.
+func (k *knownServers) forget(address string) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	delete(k.verbline, address)

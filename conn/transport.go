@@ -42,7 +42,7 @@ type Transport struct {
 	keepsDropped bool // Tests set it, so that the collector closes nothing.
 
 	dialSocket func(*net.Dialer, context.Context, string, string) (net.Conn, error)
-	greeting   pace.Queue
+	greeting   pace.Keyed[string]
 	servers    knownServers
 	storms     storms
 
@@ -203,7 +203,21 @@ func (t *Transport) Close() error {
 		_ = l.Close() // Its owner may have closed it just now.
 	}
 
-	conns := t.connections()
+	// A pending stream may be passing its bytes to a new connection, which must outlive that.
+	pendingErr := closeAll(slices.DeleteFunc(t.connections(), func(c connection) bool {
+		_, pending := c.(*pendingStream)
+		return !pending
+	}))
+	err := errors.Join(pendingErr, closeAll(t.connections()))
+	t.busy.Wait()
+	t.workers.Close()
+	t.pool.Close()
+	t.side.Host.Trim()
+	return err
+}
+
+// closeAll closes connections at once, and then ends what they are still delivering.
+func closeAll(conns []connection) error {
 	errs := make([]error, len(conns))
 	var closing sync.WaitGroup
 	for i, c := range conns {
@@ -215,9 +229,5 @@ func (t *Transport) Close() error {
 		})
 	}
 	closing.Wait()
-	t.busy.Wait()
-	t.workers.Close()
-	t.pool.Close()
-	t.side.Host.Trim()
 	return errors.Join(errs...)
 }

@@ -1,6 +1,7 @@
 package handshake
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/subtle"
@@ -23,7 +24,8 @@ const (
 // time to finish; any later, the work would be done for one that is about to give up.
 const answerQueueTimeout = 2 * time.Second
 
-var errAnswerQueue = Overloaded("the listener was setting up many other connections")
+// ErrBusyListener is the refusal of a listener that has more set-ups than it can take.
+var ErrBusyListener = Overloaded("the listener was setting up many other connections")
 
 // Listen keeps the RDMA port open until stop is called. It binds now what it
 // can, so that the first dialler does not wait for that.
@@ -97,7 +99,10 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 		return Outcome{}, errOutOfTurn
 	}
 	outcome, err := s.answer(ctx, lines, hello, call)
-	return s.applyTerms(outcome, call.Messages), err
+	if err != nil {
+		return Outcome{}, err
+	}
+	return s.applyTerms(outcome, call.Messages), nil
 }
 
 func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call Call) (Outcome, error) {
@@ -113,7 +118,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 		refused = mismatch(hello.Kind, kind(call.Messages))
 	}
 	if refused.Refusal == nil && !call.Again && s.mayBeLate(hello.Terms) {
-		refused.Refusal = s.postponement(hello)
+		refused.Refusal = s.postponement(hello, call)
 	}
 	var sites []rdma.LocalSite
 	if refused.Refusal == nil {
@@ -160,7 +165,7 @@ func (s *Side) inTurn(a *attempt, turnDown func(), connect func() error) error {
 	turn, ok := s.answering.WaitUpTo(a.ctx, devicePace, answerQueueTimeout)
 	if !ok {
 		turnDown()
-		return errAnswerQueue
+		return ErrBusyListener
 	}
 	defer turn.End()
 
@@ -170,7 +175,7 @@ func (s *Side) inTurn(a *attempt, turnDown func(), connect func() error) error {
 		err = a.link.Prove(a.ctx, false)
 	}
 	if err != nil && turn.Queued && Classify(err).Code == Path {
-		return errAnswerQueue // The dialler's time ran on while its request waited.
+		return ErrBusyListener // The dialler's time ran on while its request waited.
 	}
 	return err
 }
@@ -190,8 +195,8 @@ func (s *Side) checkHello(hello *wire.Hello, call Call) *Refusal {
 }
 
 // postponement returns why to make no attempt yet, or nil if neither side wants to wait.
-func (s *Side) postponement(hello *wire.Hello) *Refusal {
-	if hello.Later == nil && !s.Lazy {
+func (s *Side) postponement(hello *wire.Hello, call Call) *Refusal {
+	if hello.Later == nil && call.Later == nil && !s.Lazy {
 		return nil
 	}
 	switch unable, asked := s.Unable(), peerRefusal(hello.Later); {
@@ -200,7 +205,7 @@ func (s *Side) postponement(hello *wire.Hello) *Refusal {
 	case s.Lazy && passing(asked):
 		return errLazy
 	default:
-		return asked
+		return cmp.Or(asked, call.Later)
 	}
 }
 

@@ -19,7 +19,7 @@ type route struct{ host, offered netip.Addr }
 
 // rememberPaths notes which paths worked and which failed, given the handshake's refusal,
 // if any. A dial that was hurried or overloaded is no judge of a failure.
-func (d *dial) rememberPaths(refusal *Refusal) {
+func (d *dialAttempt) rememberPaths(refusal *Refusal) {
 	if d.via.IsValid() && (refusal == nil || refusal.Code == Path) {
 		d.tried[d.via] = refusal
 	}
@@ -32,13 +32,13 @@ func (d *dial) rememberPaths(refusal *Refusal) {
 }
 
 // recentFailure returns why addr failed recently, or nil.
-func (d *dial) recentFailure(addr netip.Addr) *Refusal {
+func (d *dialAttempt) recentFailure(addr netip.Addr) *Refusal {
 	return d.deadPaths.Get(route{d.Remote.Addr(), addr})
 }
 
 // skip returns why not to try addr, or nil. Only a dial that can go on over TCP is spared
 // the wait for a known failure; the others find out when the path has mended.
-func (d *dial) skip(addr netip.Addr) *Refusal {
+func (d *dialAttempt) skip(addr netip.Addr) *Refusal {
 	if d.Again || d.Strict || d.offer.Strict {
 		return nil
 	}
@@ -46,7 +46,7 @@ func (d *dial) skip(addr netip.Addr) *Refusal {
 }
 
 // connect tries the offered endpoints in turn, and returns the most telling error.
-func (d *dial) connect() error {
+func (d *dialAttempt) connect() error {
 	var failure error
 	candidates := d.candidates()
 	for i, endpoint := range candidates {
@@ -64,7 +64,7 @@ func (d *dial) connect() error {
 	return cmp.Or(failure, d.noCandidates())
 }
 
-func (d *dial) noCandidates() error {
+func (d *dialAttempt) noCandidates() error {
 	err := &rdma.OpError{Op: "choose an address", Err: rdma.ErrNoRoute,
 		Hint: "the peer has no IP address on an RDMA device, and no port on this host's fabric"}
 	if len(d.offer.Endpoints) == 0 {
@@ -76,7 +76,7 @@ func (d *dial) noCandidates() error {
 
 // candidates puts first the address that TCP reached, then those of its family, and last
 // those that failed recently.
-func (d *dial) candidates() []wire.Endpoint {
+func (d *dialAttempt) candidates() []wire.Endpoint {
 	rank := func(e wire.Endpoint) int {
 		switch addr := e.Addr.Addr(); {
 		case d.recentFailure(addr) != nil:
@@ -97,7 +97,7 @@ func (d *dial) candidates() []wire.Endpoint {
 
 // try gives an endpoint half the time that is left, so that a dead one does not
 // hide the next.
-func (d *dial) try(endpoint wire.Endpoint, last bool) error {
+func (d *dialAttempt) try(endpoint wire.Endpoint, last bool) error {
 	addr := endpoint.Addr.Addr()
 	if refusal := d.skip(addr); refusal != nil {
 		return refusal
@@ -127,7 +127,7 @@ func (d *dial) try(endpoint wire.Endpoint, last bool) error {
 
 // connectByHand connects without rdma_cm. If no local site reaches one of the
 // peer's, it returns cmErr, which says why rdma_cm was of no use.
-func (d *dial) connectByHand(cmErr error) error {
+func (d *dialAttempt) connectByHand(cmErr error) error {
 	for i, site := range d.offer.Sites {
 		for _, local := range d.localSites() {
 			if local.Reaches(rdma.Site(site)) && d.allows(site.GID) {
@@ -138,7 +138,7 @@ func (d *dial) connectByHand(cmErr error) error {
 	return cmErr
 }
 
-func (d *dial) pair(local rdma.LocalSite, site int) error {
+func (d *dialAttempt) pair(local rdma.LocalSite, site int) error {
 	peer := rdma.Site(d.offer.Sites[site])
 	if refusal := d.skip(peer.GID); refusal != nil {
 		return refusal

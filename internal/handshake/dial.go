@@ -19,9 +19,12 @@ type Call struct {
 	Messages      bool           // Messages is set for a message connection.
 	Again         bool           // Again is set inside a connection, whose socket carries payload too.
 
+	// Later, if not nil, is why to make no attempt now, if the connection can move later.
+	Later *Refusal
+
 	// Only a dialler sets the rest.
 	Timeout time.Duration // Timeout bounds the steps on RDMA.
-	Later   *Refusal      // Later, if not nil, is why to make no attempt, if the listener can wait.
+	hasTurn bool          // The turn was taken before the hello.
 }
 
 // CallOn describes the connection that socket carries.
@@ -65,7 +68,10 @@ func ReceiveOffer(lines Lines) (*wire.Offer, error) {
 // must end lines.
 func (s *Side) Dial(ctx context.Context, lines Lines, offer *wire.Offer, call Call) (Outcome, error) {
 	outcome, err := s.followOffer(ctx, lines, offer, call)
-	return s.applyTerms(outcome, call.Messages), err
+	if err != nil {
+		return Outcome{}, err
+	}
+	return s.applyTerms(outcome, call.Messages), nil
 }
 
 func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, call Call) (Outcome, error) {
@@ -76,7 +82,7 @@ func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, 
 		return s.declined(offer, call), nil
 	}
 
-	d := dial{
+	d := dialAttempt{
 		Side: s, Call: call, attempt: beginAttempt(ctx, lines), server: s.servers.hold(call.Remote),
 		offer: offer, options: s.Options, began: time.Now(), tried: map[netip.Addr]*Refusal{},
 	}
@@ -115,8 +121,8 @@ func (s *Side) declined(offer *wire.Offer, call Call) Outcome {
 	return outcome
 }
 
-// A dial is the dialler's state from the offer to the verdicts.
-type dial struct {
+// A dialAttempt is the dialler's state from the offer to the verdicts.
+type dialAttempt struct {
 	*Side
 	Call
 	*attempt
@@ -131,7 +137,7 @@ type dial struct {
 	tried    map[netip.Addr]*Refusal // It holds each path's result, which is nil if the path works.
 }
 
-func (d *dial) run() error {
+func (d *dialAttempt) run() error {
 	if refusal := cmp.Or(checkTerms(d.offer.Terms, d.Messages), d.Unable()); refusal != nil {
 		return refusal
 	}
@@ -139,8 +145,8 @@ func (d *dial) run() error {
 		return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer's token has %d bytes", len(d.offer.Token))}
 	}
 	d.allowed = d.Timeout
-	if d.Again {
-		return d.setUpInTime() // Its turn came before its hello.
+	if d.hasTurn {
+		return d.setUpInTime()
 	}
 
 	patience, strict := d.Timeout, d.Strict || d.offer.Strict
@@ -161,7 +167,7 @@ func (d *dial) run() error {
 	return d.setUpInTime()
 }
 
-func (d *dial) setUpInTime() error {
+func (d *dialAttempt) setUpInTime() error {
 	lift := d.limit(d.allowed)
 	err := d.setUp()
 	timedOut := d.timedOut || errors.Is(d.ctx.Err(), context.DeadlineExceeded)
@@ -177,7 +183,7 @@ var errDialQueue = Overloaded("many connections were being dialled at once")
 // explainTimeout returns pathErr only if the path is the likely cause. That takes a long
 // wait, during which no other connection has got through to the same server. In a storm
 // even that may be load, so the judgement is left to a later attempt if there will be one.
-func (d *dial) explainTimeout(pathErr error) error {
+func (d *dialAttempt) explainTimeout(pathErr error) error {
 	switch {
 	case d.server.succeededSince(d.began), d.server.crowded.Load() && !d.Again && d.mayBeLate(d.offer.Terms):
 		return errDialQueue
@@ -190,7 +196,7 @@ func (d *dial) explainTimeout(pathErr error) error {
 }
 
 // setUp connects a queue pair and proves its path.
-func (d *dial) setUp() error {
+func (d *dialAttempt) setUp() error {
 	err := d.connect()
 	if err == nil {
 		// On soft-iWARP a proof that is sent before the peer is ready can stay unread.
@@ -204,7 +210,7 @@ func (d *dial) setUp() error {
 	return d.link.Prove(d.ctx, true)
 }
 
-func (d *dial) awaitReady() (*wire.Ready, error) {
+func (d *dialAttempt) awaitReady() (*wire.Ready, error) {
 	select {
 	case line := <-d.step:
 		if line.Ready == nil {

@@ -2,14 +2,19 @@ package handshake
 
 import (
 	"context"
+	"time"
 
 	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/path"
 )
 
 // probePace lets one connection at a time find out whether a server's path has mended.
-// Its lease covers the longest back-off and the attempt, so only a paused peer outlasts it.
+// Its lease covers the longest back-off and the attempt.
 var probePace = pace.Rule{Turns: 1, Lease: path.LastRetry + 2*DialTimeout}
+
+// offerWithin is how long an attempt keeps its turn while it waits for the offer. The peer
+// may be paused, and other processes may serve the same address.
+const offerWithin = 250 * time.Millisecond
 
 // A Retry is a connection on the TCP link, at its dialler, that is waiting for RDMA.
 type Retry struct {
@@ -50,7 +55,10 @@ func (r *Retry) Next(ctx context.Context) (Outcome, error) {
 		probe.End()
 	}
 
-	outcome, err := r.attempt(ctx)
+	outcome, err := r.attempt(ctx, func() {
+		turn.end()
+		probe.End()
+	})
 	if outcome.Refusal != nil {
 		r.server.failed(outcome.Refusal)
 	}
@@ -72,16 +80,19 @@ func (r *Retry) awaitTurn(ctx context.Context) (dialTurn, error) {
 	}
 }
 
-func (r *Retry) attempt(ctx context.Context) (Outcome, error) {
+// attempt calls giveWay if the offer is long in coming, and then queues again when it does.
+func (r *Retry) attempt(ctx context.Context, giveWay func()) (Outcome, error) {
 	if refusal := r.side.Unable(); refusal != nil {
 		return Outcome{Refusal: refusal}, nil
 	}
 	if err := r.side.Hello(r.lines, r.call); err != nil {
 		return Outcome{}, err
 	}
+	call, stalled := r.call, time.AfterFunc(offerWithin, giveWay)
 	offer, err := ReceiveOffer(r.lines)
+	call.hasTurn = stalled.Stop()
 	if err != nil {
 		return Outcome{}, err
 	}
-	return r.side.Dial(ctx, r.lines, offer, r.call)
+	return r.side.Dial(ctx, r.lines, offer, call)
 }

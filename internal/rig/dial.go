@@ -30,7 +30,13 @@ func (b *Bubble) NewNetwork(clients ...*Process) *Network {
 	return n
 }
 
-func (n *Network) connect(ctx context.Context) (net.Conn, error) {
+// DeadAddress is a host that never answers. Any other address leads to the listener.
+const DeadAddress = "dead:1"
+
+func (n *Network) connect(ctx context.Context, address string) (net.Conn, error) {
+	if address == DeadAddress {
+		<-ctx.Done()
+	}
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}

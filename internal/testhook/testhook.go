@@ -29,7 +29,7 @@ type Hooks[Config, Transport, MessageConn any] struct {
 	DialOver func(ctx context.Context, t *Transport, socket net.Conn) (net.Conn, error)
 
 	// SetSockets makes a Transport's dials get their sockets from connect.
-	SetSockets func(t *Transport, connect func(context.Context) (net.Conn, error))
+	SetSockets func(t *Transport, connect func(ctx context.Context, address string) (net.Conn, error))
 
 	// EstablishStream makes one end of a stream as if a handshake on socket had
 	// had the given outcome. It takes over the socket and the outcome's link.

@@ -19,11 +19,13 @@ const (
 	loadedHost = 40 * time.Millisecond
 )
 
-func TestStormOnACardGetsRDMAAtItsDials(t *testing.T) {
+func TestStormOnACardIsSoonOnRDMA(t *testing.T) {
 	inService(t, card, conn.Config{}, conn.Config{}, func(s *service) {
-		conns := s.dialAll(1000, 0, 0, s.Client)
-		rig.RequireRDMA(s, conns...)
-		s.requireAllOnRDMA(0, conns)
+		few := s.dialAll(30, 0, 0, s.Client)
+		rig.RequireRDMA(s, few...)
+		began := time.Now()
+		s.requireAllOnRDMA(2*time.Second, append(few, s.dialAll(970, 0, 0, s.Client)...))
+		assert.Less(s, time.Since(began), 1500*card, "the cards were kept busy")
 		assert.LessOrEqual(s, s.Client.Sim.Count("NewQP"), 1000+1, "one for each connection, and the device's probe")
 	})
 }
