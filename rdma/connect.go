@@ -51,6 +51,9 @@ func (h *Host) queuePairFor(id *cmID, opts Options) (*QueuePair, error) {
 // Connect connects to the listener that [Host.Resolve] found, whose port has the
 // given MTU. data reaches it with the request: at most 56 bytes.
 func (q *QueuePair) Connect(ctx context.Context, data []byte, peerMTU int) error {
+	if err := checkCall(ctx, q); err != nil {
+		return err
+	}
 	return q.fitHint(q.connect(ctx, data, peerMTU))
 }
 
@@ -72,8 +75,8 @@ func (q *QueuePair) connect(ctx context.Context, data []byte, peerMTU int) error
 }
 
 // request calls rdma_connect. Soft-iWARP makes a whole TCP connection inside that
-// call, which the driver interrupts with a signal when ctx ends. A program may ignore
-// that signal, so the call runs on its own goroutine, which request may abandon.
+// call, which the driver interrupts only once the peer's port has proved silent. So the
+// call runs on its own goroutine, which request may abandon.
 func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 	var err error
 	done := make(chan struct{})
@@ -136,6 +139,9 @@ func (q *QueuePair) stuck() <-chan struct{} {
 // Accept accepts the request that the queue pair was made for, from a port with
 // the given MTU, and waits until the connection is up.
 func (q *QueuePair) Accept(ctx context.Context, peerMTU int) error {
+	if err := checkCall(ctx, q); err != nil {
+		return err
+	}
 	q.limitMTU(peerMTU)
 	if err := q.advance(verbs.StateRTR, verbs.StateRTS); err != nil {
 		return err

@@ -20,6 +20,9 @@ const (
 // Resolve finds the local device that leads to dst, and returns a queue pair on
 // it. Post receives, then call [QueuePair.Connect].
 func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts Options) (*QueuePair, error) {
+	if err := checkCall(ctx, h); err != nil {
+		return nil, err
+	}
 	id, err := h.resolveFrom(ctx, netip.Addr{}, dst, opts)
 	if err != nil && opts.Selector != (Selector{}) && errors.Is(err, ErrNoRoute) {
 		// The route may prefer another device on the same network.
