@@ -30,7 +30,10 @@ const (
 //
 // On InfiniBand the subnet manager's time-out for the path is the least. It has no effect on
 // iWARP, where the device's TCP decides.
-func (q *QueuePair) SetPathTimeout(d time.Duration) { q.pathTimeout = d }
+func (q *QueuePair) SetPathTimeout(d time.Duration) {
+	made(q)
+	q.pathTimeout = d
+}
 
 // retriesFor returns the time-out and the retry count that last for at least d. It
 // takes the shortest time-out that will do, because a lost packet costs that long.
