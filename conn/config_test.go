@@ -57,6 +57,9 @@ func TestBadVariableNamesItselfAndWhatIsAllowed(t *testing.T) {
 		{"VERBLINE_LAZY_RDMA", "maybe", "yes or on"},
 		{"VERBLINE_PATH_TIMEOUT", "30", "with its unit"},
 		{"VERBLINE_PATH_TIMEOUT", "-1s", "a positive time"},
+		{"VERBLINE_SERVICE_LEVEL", "16", "0 to 15"},
+		{"VERBLINE_PARTITION", "8001", "0x0001"},
+		{"VERBLINE_PARTITION", "0x8000", "0x0001"},
 	} {
 		t.Run(c.name+"="+c.value, func(t *testing.T) {
 			renewDefault(t, c.name, c.value)

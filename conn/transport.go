@@ -71,6 +71,8 @@ func NewTransport(cfg Config) (*Transport, error) {
 
 func newTransport(cfg Config, host *rdma.Host) *Transport {
 	cfg, invalid := cfg.withDefaults()
+	fabric, badFabric := fabricFromEnv()
+	invalid = errors.Join(invalid, badFabric)
 	if cfg.MaxPinned > 0 {
 		host = host.WithBudget(cfg.MaxPinned)
 	}
@@ -81,6 +83,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
 			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: wire.Supported, PathTimeout: cfg.PathTimeout,
 			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy, Lazy: cfg.LazyRDMA,
+			ServiceLevel: fabric.serviceLevel, Partition: fabric.partition,
 		}},
 		dialSocket: (*net.Dialer).DialContext,
 		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},

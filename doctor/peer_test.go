@@ -57,6 +57,7 @@ func TestPathIsTestedAsFarAsItGoesWithoutADevice(t *testing.T) {
 	defer transport.Close()
 	tcpOnly, err := transport.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
+	defer tcpOnly.Close() // Or the collector would, once its address has been taken.
 	web := serveOnce(t, func(s *handshake.Socket) { fmt.Fprint(s.Conn, "HTTP/1.1 400 Bad Request\r\n\r\n") })
 
 	const rest = "skipped route, skipped connect, skipped proof"

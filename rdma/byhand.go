@@ -14,6 +14,8 @@ import (
 const (
 	fullMember = 0x8000 // This bit of a partition key marks a full member.
 	maxPKeys   = 8      // A site lists no more keys than this, to keep an offer short.
+
+	maxServiceLevel = 15
 )
 
 // A Site is how a port is reached without rdma_cm, as on InfiniBand without IPoIB.
@@ -23,6 +25,9 @@ type Site struct {
 	Ethernet bool       // Ethernet is set for RoCE, and clear for InfiniBand.
 	MTU      int        // MTU is the port's active MTU, in bytes.
 	PKeys    []uint16   // PKeys are the keys of the port's partitions, eight at most.
+
+	GlobalRoute  bool  // GlobalRoute is set if packets to the port need a global route header, as under SR-IOV.
+	ServiceLevel uint8 // ServiceLevel, up to 15, is for the packets that it sends on InfiniBand. Zero takes the peer's.
 }
 
 // A LocalSite is a site of this host.
@@ -44,8 +49,9 @@ type Identity struct {
 }
 
 type byHandState struct {
-	gidIndex uint8
-	psn      uint32
+	serviceLevel uint8
+	gidIndex     uint8
+	psn          uint32
 }
 
 // findSites opens only the devices that can have a site.
@@ -86,7 +92,7 @@ func (d *device) site(num uint8) (LocalSite, error) {
 	if err != nil {
 		return LocalSite{}, opError(op, d.name, err)
 	}
-	s := LocalSite{Site: Site{LID: attr.LID, Ethernet: attr.Ethernet, MTU: attr.MTU}, device: d.name, port: num}
+	s := LocalSite{Site: Site{LID: attr.LID, Ethernet: attr.Ethernet, MTU: attr.MTU, GlobalRoute: attr.GRHRequired}, device: d.name, port: num}
 
 	// InfiniBand's first GID is the port's own. On RoCE no index is portable.
 	gids, best := min(attr.GIDs, 256), -1
@@ -162,7 +168,7 @@ func (h *Host) QueuePairAt(site LocalSite, peer Site, opts Options) (*QueuePair,
 	if err != nil {
 		return nil, Identity{}, err
 	}
-	q.trafficClass, q.byHand = opts.TrafficClass, &byHandState{gidIndex: site.gidIndex, psn: rand.Uint32N(1 << 24)}
+	q.trafficClass, q.byHand = opts.TrafficClass, &byHandState{serviceLevel: site.ServiceLevel, gidIndex: site.gidIndex, psn: rand.Uint32N(1 << 24)}
 	attr := verbs.QPAttr{State: verbs.StateInit, Port: site.port, PKeyIndex: site.pkeyAt[shared]}
 	if err := q.move(&attr, verbs.MaskState|verbs.MaskPort|verbs.MaskPKeyIndex|verbs.MaskAccess); err != nil {
 		q.Close()
@@ -186,9 +192,12 @@ func (q *QueuePair) Join(peer Identity) error {
 		MaxReadsIn: maxReads,
 		Path: verbs.Path{
 			Port: uint8(q.port.Num), DLID: peer.Site.LID,
-			Global: q.portAttr.Ethernet || q.portAttr.GRHRequired,
+			Global: q.portAttr.Ethernet || q.portAttr.GRHRequired || peer.Site.GlobalRoute,
 			DGID:   peer.Site.GID.As16(), SGIDIndex: q.byHand.gidIndex, HopLimit: 64,
 		},
+	}
+	if !q.portAttr.Ethernet {
+		attr.Path.ServiceLevel = cmp.Or(q.byHand.serviceLevel, peer.Site.ServiceLevel) & maxServiceLevel
 	}
 	err := q.move(&attr, verbs.MaskState|verbs.MaskPath|verbs.MaskMTU|verbs.MaskDestQP|verbs.MaskRecvPSN|
 		verbs.MaskMaxReadsIn|verbs.MaskMinRNRTimer)

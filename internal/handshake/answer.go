@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/subtle"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -147,7 +146,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	case r := <-requests:
 		err = s.inTurn(a, r.Reject, func() error { return accept(a, r) })
 	case line := <-a.step:
-		err = s.inTurn(a, func() {}, func() error { return s.join(a, line.Pair, token[:], sites) })
+		err = s.inTurn(a, func() {}, func() error { return s.answerPairs(a, line, token[:], sites) })
 	case <-a.ctx.Done():
 		err = a.waitError("the peer to connect")
 	}
@@ -161,7 +160,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 
 // inTurn connects and proves a queue pair when its turn has come. If that takes too long
 // it calls turnDown instead.
-func (s *Side) inTurn(a *attempt, turnDown func(), connect func() error) error {
+func (s *Side) inTurn(a *attempt, turnDown func(), setUp func() error) error {
 	turn, ok := s.answering.WaitUpTo(a.ctx, devicePace, answerQueueTimeout)
 	if !ok {
 		turnDown()
@@ -170,10 +169,7 @@ func (s *Side) inTurn(a *attempt, turnDown func(), connect func() error) error {
 	defer turn.End()
 
 	defer a.limit(answerTimeout)()
-	err := connect()
-	if err == nil {
-		err = a.link.Prove(a.ctx, false)
-	}
+	err := setUp()
 	if err != nil && turn.Queued && Classify(err).Code == Path {
 		return ErrBusyListener // The dialler's time ran on while its request waited.
 	}
@@ -227,10 +223,10 @@ func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSit
 	}
 	offer.Endpoints = offer.Endpoints[:min(len(offer.Endpoints), maxEndpoints)]
 
-	sites := s.localSites()
+	sites := append(s.localSites(), s.sitesWithoutCM(err)...)
 	sites = sites[:min(len(sites), maxSites)]
 	for _, site := range sites {
-		offer.Sites = append(offer.Sites, wire.Site(site.Site))
+		offer.Sites = append(offer.Sites, wire.Site(s.inPartition(site.Site)))
 	}
 	switch {
 	case len(offer.Endpoints)+len(sites) > 0:
@@ -242,7 +238,7 @@ func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSit
 	return nil, Classify(err)
 }
 
-// accept connects a queue pair through rdma_cm, and tells the dialler that it is ready.
+// accept connects a queue pair through rdma_cm, tells the dialler that it is ready, and proves it.
 func accept(a *attempt, r *rdma.Request) error {
 	_, mtu, _ := wire.ParseRequest(r.Data())
 	qp, err := r.QueuePair()
@@ -255,25 +251,8 @@ func accept(a *attempt, r *rdma.Request) error {
 	if err := qp.Accept(a.ctx, mtu); err != nil {
 		return err
 	}
-	return a.lines.Send(&wire.Line{Ready: &wire.Ready{}})
-}
-
-// join connects a queue pair without rdma_cm, to the one that pair describes.
-func (s *Side) join(a *attempt, pair *wire.Pair, token []byte, sites []rdma.LocalSite) error {
-	if pair == nil || subtle.ConstantTimeCompare(pair.Token, token) != 1 || pair.Site < 0 || pair.Site >= len(sites) {
-		return &Refusal{Code: Incompatible, Err: errOutOfTurn}
-	}
-	peer := fromWire(pair.Identity)
-	qp, self, err := s.Host.QueuePairAt(sites[pair.Site], peer.Site, s.Options)
-	if err != nil {
+	if err := a.lines.Send(&wire.Line{Ready: &wire.Ready{}}); err != nil {
 		return err
 	}
-	if err := a.adopt(qp); err != nil {
-		return err
-	}
-	if err := qp.Join(peer); err != nil {
-		return err
-	}
-	identity := toWire(self)
-	return a.lines.Send(&wire.Line{Ready: &wire.Ready{Identity: &identity}})
+	return a.link.Prove(a.ctx, false)
 }

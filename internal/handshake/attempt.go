@@ -19,7 +19,7 @@ var errOutOfTurn = errors.New("the peer's handshake has a line out of turn")
 type attempt struct {
 	ctx    context.Context // It bounds the steps on RDMA.
 	lines  Lines
-	step   chan *wire.Line // It carries the one line that may come before the verdict.
+	step   chan *wire.Line // It carries the lines that come before the verdict.
 	link   *rc.Link
 	cancel context.CancelCauseFunc
 
@@ -33,7 +33,7 @@ type attempt struct {
 
 func beginAttempt(ctx context.Context, lines Lines, pathTimeout time.Duration) *attempt {
 	ctx, cancel := context.WithCancelCause(ctx)
-	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, 1), cancel: cancel, heard: make(chan struct{}), pathTimeout: pathTimeout}
+	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, maxPairs), cancel: cancel, heard: make(chan struct{}), pathTimeout: pathTimeout}
 	go func() {
 		defer close(a.heard)
 		a.verdict, a.err = a.awaitVerdict()
@@ -59,7 +59,10 @@ func (a *attempt) limit(d time.Duration) (lift func()) {
 
 func (a *attempt) awaitVerdict() (*Refusal, error) {
 	line, err := a.lines.Receive()
-	if err == nil && line.Verdict == nil {
+	for steps, most := 0, 1; err == nil && line.Verdict == nil && steps < most; steps++ {
+		if line.Pair != nil || line.Ready != nil && line.Ready.Identity != nil {
+			most = maxPairs // Only a set-up by hand has more than one step.
+		}
 		a.step <- line
 		line, err = a.lines.Receive()
 	}

@@ -202,7 +202,7 @@ func (d *dialAttempt) setUp() error {
 		// On soft-iWARP a proof that is sent before the peer is ready can stay unread.
 		_, err = d.awaitReady()
 	} else if d.ctx.Err() == nil && !d.via.IsValid() {
-		err = d.connectByHand(err)
+		return d.setUpByHand(err)
 	}
 	if err != nil {
 		return err

@@ -42,6 +42,11 @@ type Settings struct {
 
 	PathTimeout time.Duration // Zero leaves it to the peer, or to the default.
 
+	// These apply to InfiniBand without rdma_cm. Zero takes the peer's service level, and
+	// the first partition that is shared.
+	ServiceLevel uint8
+	Partition    uint16
+
 	Disabled, Strict, BypassProxy, Lazy bool
 
 	// ByHand connects queue pairs without rdma_cm. Tests set it to try on RoCE
@@ -53,6 +58,8 @@ type Settings struct {
 type Side struct {
 	Settings
 	deadPaths Recent[route]
+	deadPairs Recent[pairKey]
+	noAddress Recent[struct{}] // It is set while no RoCE port is known to have an address.
 	servers   servers
 	unable    atomic.Pointer[Refusal] // Unable last returned it.
 

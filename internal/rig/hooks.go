@@ -30,6 +30,9 @@ func (p *Party) CloseDropped() { hooks.CloseDropped(p.Transport) }
 // Lack makes the process's later connections do without features.
 func (p *Process) Lack(features wire.Features) { hooks.WithoutFeatures(p.Transport, features) }
 
+// Lack makes the party's later connections do without features.
+func (p *Party) Lack(features wire.Features) { hooks.WithoutFeatures(p.Transport, features) }
+
 // DialOver is a dial whose TCP connection exists already, and may be in memory.
 func (p *Process) DialOver(ctx context.Context, socket net.Conn) (net.Conn, error) {
 	return hooks.DialOver(ctx, p.Transport, socket)

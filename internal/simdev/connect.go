@@ -75,7 +75,7 @@ func (i *id) psn() uint32 { return i.tag * 7919 & psnMask }
 func (i *id) path() verbs.Path {
 	path := verbs.Path{Port: onlyPort, TrafficClass: i.class, HopLimit: 64}
 	if i.a.InfiniBand {
-		path.DLID, path.Global, path.DGID = i.peer.a.lid, i.a.GRHRequired, i.peer.a.gids[0].GID
+		path.DLID, path.Global, path.DGID = i.peer.a.lid, i.a.GRHRequired || i.peer.a.GRHRequired, i.peer.a.gids[0].GID
 		return path
 	}
 	source := verbs.GIDEntry{GID: i.local.Addr().As16(), Type: verbs.GIDRoCEv2}

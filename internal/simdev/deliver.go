@@ -74,6 +74,9 @@ func (q *qp) target() *qp {
 			return nil
 		}
 		to = q.f.adapters[i]
+		if to.GRHRequired && !path.Global {
+			return nil // Virtual functions share a LID, and only the GID tells them apart.
+		}
 	}
 	if to == nil || !q.d.a.speaks(to) {
 		return nil

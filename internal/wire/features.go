@@ -11,10 +11,13 @@ const (
 
 	// TailAtClose lets Close send what is unacknowledged over the socket.
 	TailAtClose Features = 1 << 1
+
+	// MorePairs lets a dialler send several Pair lines in one handshake, and name a GID in them.
+	MorePairs Features = 1 << 2
 )
 
 // Supported is every feature that this code has.
-const Supported = LateRDMA | systemFeatures
+const Supported = LateRDMA | MorePairs | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

@@ -95,6 +95,9 @@ type Site struct {
 	Ethernet bool       `json:"ethernet,omitempty"`
 	MTU      int        `json:"mtu"`
 	PKeys    []uint16   `json:"pkeys"`
+
+	GlobalRoute  bool  `json:"global_route,omitempty"`
+	ServiceLevel uint8 `json:"service_level,omitempty"`
 }
 
 // An Identity names a queue pair at a site.
@@ -110,6 +113,10 @@ type Pair struct {
 	Token    []byte   `json:"token"`
 	Site     int      `json:"site"` // This is an index into the offer's sites.
 	Identity Identity `json:"identity"`
+
+	// GID, with a Site of -1, asks for the RoCE port that has an endpoint's address. It
+	// needs [MorePairs].
+	GID netip.Addr `json:"gid,omitzero"`
 }
 
 // Ready says that the listener's queue pair can take the proof.
