@@ -51,6 +51,9 @@ func (e *exam) libraries() (_ verbs.Driver, hasCM bool) {
 	case errors.Is(err, errors.ErrUnsupported):
 		e.fail(checkLibraries, "", noCgo(), "RDMA needs cgo, and this program was built without it")
 		return nil, false
+	case errors.Is(err, verbs.ErrStatic):
+		e.fail(checkLibraries, "", staticLink(), err.Error())
+		return nil, false
 	case err != nil:
 		e.fail(checkLibraries, "", noLibrary(), err.Error())
 		return nil, false

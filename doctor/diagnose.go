@@ -21,6 +21,8 @@ func diagnose(err error) diagnosis {
 	why, memory := new(conn.FallbackError), new(rdma.MemoryError)
 	errors.As(err, &why)
 	switch {
+	case strings.Contains(err.Error(), "rdma cgroup"): // In a loopback it may arrive only as text.
+		return rdmaCgroup()
 	case errors.As(err, &memory), why.Reason == conn.ReasonMemory:
 		// In a loopback the listener's error arrives only as text.
 		if strings.Contains(err.Error(), "locked-memory limit") {

@@ -45,6 +45,20 @@ func noCgo() diagnosis {
 		docker("Build with ENV CGO_ENABLED=1, and run in an image that has a C library, such as debian: not scratch."))
 }
 
+func staticLink() diagnosis {
+	return newDiagnosis("static_link",
+		shell("Build again without -static in -extldflags. The program then needs only the C library to start."),
+		docker("Run it in an image that has a C library, such as debian: not scratch."))
+}
+
+func rdmaCgroup() diagnosis {
+	return newDiagnosis("rdma_cgroup",
+		shell("Compare rdma.max with rdma.current, in the cgroup that /proc/self/cgroup names and in those above it.",
+			"Each process needs an hca_handle of 2 on each device. To lift both limits:",
+			"  echo DEVICE hca_handle=max hca_object=max | sudo tee /sys/fs/cgroup/GROUP/rdma.max"),
+		docker("Raise hcaHandles and hcaObjects in linux.resources.rdma of the container's OCI configuration."))
+}
+
 func noLibrary() diagnosis {
 	return newDiagnosis("no_library",
 		shell("Debian, Ubuntu: sudo apt-get install libibverbs1 librdmacm1 ibverbs-providers",

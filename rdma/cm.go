@@ -37,6 +37,7 @@ type cmID struct {
 	device    string
 	onEnd     func(error)
 	onRequest func(*cmID, verbs.ConnParam)
+	onMove    func() // It is called when the id's address may have gone to another device.
 	ended     error
 
 	requested bool // The id came with a peer's request. It is set before the id is shared.
@@ -56,7 +57,7 @@ func (h *Host) manager() (*manager, error) {
 	case errors.As(err, new(*verbs.LoadError)):
 		return nil, libraryError(err)
 	case errors.Is(err, fs.ErrPermission):
-		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: "this user needs to read and write /dev/infiniband/rdma_cm"}
+		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: cmFileHint}
 	case err != nil:
 		return nil, &OpError{Op: "open rdma_cm", Err: err, Hint: hintFor(err, "/dev/infiniband/rdma_cm needs the kernel module rdma_ucm; "+doctorHint)}
 	}
@@ -99,10 +100,24 @@ func (h *Host) newID() (*cmID, error) {
 	defer m.leave()
 	raw, err := m.cm.NewID()
 	if err != nil {
-		return nil, opError("create an rdma_cm id", "", err)
+		return nil, channelError("create an rdma_cm id", err)
 	}
 	return m.adopt(raw), nil
 }
+
+const cmFileHint = "this user needs to read and write /dev/infiniband/rdma_cm"
+
+// channelError explains the failure of a call that may have had to open rdma_cm again.
+func channelError(op string, err error) error {
+	if errors.Is(err, fs.ErrPermission) {
+		return &OpError{Op: op, Err: err, Hint: "the process has changed its user, and " + cmFileHint}
+	}
+	return opError(op, "", err)
+}
+
+// isLimit reports whether err is a shortage, or the refusal of an rdma cgroup. Neither
+// says anything about routes or peers.
+func isLimit(err error) bool { return verbs.IsShortage(err) || errors.Is(err, syscall.EAGAIN) }
 
 // enter keeps the channel open until leave.
 func (m *manager) enter() error {
@@ -210,12 +225,16 @@ func (m *manager) deliver(event verbs.CMEvent) {
 	m.mu.Lock()
 	id := m.ids[event.Tag]
 	var device string
+	var moved func()
 	if id != nil {
-		device = id.device
+		device, moved = id.device, id.onMove
 	}
 	m.mu.Unlock()
-	// A bond that fails over changes the address's port. If that breaks the
-	// path, a completion will say so.
+	// A bond that fails over changes the address's port. A listener must follow it. If
+	// it breaks a connection's path, a completion will say so.
+	if event.Type == verbs.CMAddrChange && moved != nil {
+		moved()
+	}
 	if id == nil || event.Type == verbs.CMTimewaitExit || event.Type == verbs.CMAddrChange {
 		return
 	}
@@ -306,7 +325,7 @@ func (id *cmID) eventError(op, device string, event verbs.CMEvent) error {
 	if id.requested && event.Type == verbs.CMRejected {
 		return withdrawnError("accept", device)
 	}
-	if errno := syscall.Errno(-event.Status); event.Status < 0 && verbs.IsShortage(errno) {
+	if errno := syscall.Errno(-event.Status); event.Status < 0 && isLimit(errno) {
 		return opError(op, device, errno)
 	}
 	cause, hint := ErrUnreachable, pathHint

@@ -105,6 +105,8 @@ func hintFor(err error, usual string) string {
 		return "RDMA takes a few descriptors for each device, and one more for each connection than TCP; raise ulimit -n"
 	case errors.Is(err, syscall.ENFILE):
 		return "the whole host is out of open files; raise the sysctl fs.file-max"
+	case errors.Is(err, syscall.EAGAIN):
+		return "this is how the kernel refuses at a limit of the rdma cgroup; in rdma.max, allow an hca_handle of 2 for each process, and raise hca_object"
 	case errors.Is(err, syscall.ENOMEM):
 		return "the process, the host or the device is short of memory; see the kernel's log"
 	}
@@ -126,6 +128,9 @@ func libraryError(err error) error {
 	advice := "install libibverbs1, librdmacm1 and ibverbs-providers, or rdma-core"
 	if errors.Is(err, errors.ErrUnsupported) {
 		advice = "RDMA needs Linux and a build with CGO_ENABLED=1"
+	}
+	if errors.Is(err, verbs.ErrStatic) {
+		advice = "build without -static in -extldflags"
 	}
 	return &OpError{Op: "load", Err: fmt.Errorf("%w: %w", ErrNoLibrary, err), Hint: advice}
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -47,15 +48,19 @@ type Listener struct {
 	// reached by hand, so that such offers do not wait for a scan, and else an error.
 	scans *known.Fact[error]
 
+	scanDue atomic.Bool // The next checkAddresses starts a scan, whatever it finds.
+
 	changing turn // It guards the fields below it, and is held across slow calls.
 	bound    []*binding
 	closed   bool
-	failing  bool         // The last scan left nothing bound.
-	addrs    []netip.Addr // These were the host's addresses at the last scan.
-	watch    *time.Timer  // It runs checkAddresses.
+	failing  bool                 // The last scan left nothing bound.
+	tried    map[groupKey]int     // This many of a long group's addresses have had their turn.
+	groups   []verbs.AddressGroup // These were the host's addresses at the last scan.
+	watch    *time.Timer          // It runs checkAddresses.
 
 	mu        sync.Mutex
 	endpoints []Endpoint // These are the bindings' as of the last change.
+	cm        verbs.CM   // This is the channel of the newest binding that there has been.
 }
 
 type binding struct {
@@ -74,7 +79,7 @@ func (h *Host) Listen(port uint16, opts Options, handle func(*Request)) *Listene
 	if handle == nil {
 		handle = (*Request).Reject
 	}
-	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn()}
+	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn(), tried: map[groupKey]int{}}
 	l.scans = known.New(rescanAfter, l.scan)
 	h.survey.addListener(l)
 	return l
@@ -95,9 +100,20 @@ func (l *Listener) Endpoints() ([]Endpoint, error) {
 		endpoints = l.published()
 	}
 	if len(endpoints) > 0 {
+		if err := l.revive(); err != nil {
+			return nil, err
+		}
 		return endpoints, nil
 	}
 	return nil, cmp.Or(err, unbound, opError("listen", l.opts.Selector.Device, ErrDeviceRemoved))
+}
+
+// revive makes sure that a request can be taken, before a peer is invited to send one.
+func (l *Listener) revive() error {
+	l.mu.Lock()
+	cm := l.cm
+	l.mu.Unlock()
+	return channelError("open rdma_cm again", cm.Revive())
 }
 
 func (l *Listener) published() []Endpoint {
@@ -115,6 +131,9 @@ func (l *Listener) publish() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.endpoints = endpoints
+	if len(l.bound) > 0 {
+		l.cm = l.bound[len(l.bound)-1].id.m.cm
+	}
 }
 
 // scan is the look behind l.scans.
@@ -147,45 +166,6 @@ func (l *Listener) scan() (unbound, err error) {
 	return nil, err
 }
 
-// rebind brings the bindings up to date. Its error matters only if nothing is bound.
-func (l *Listener) rebind() error {
-	unusable := l.host.Usable(l.opts.Selector)
-	var addrs []netip.Addr
-	if unusable == nil {
-		addrs, unusable = l.host.addresses()
-	}
-	if verbs.IsShortage(unusable) {
-		return unusable // Nothing was learned, and the bindings still work.
-	}
-	l.drop(func(b *binding) bool {
-		port, _, err := b.dev.activePort(b.port)
-		b.MTU = cmp.Or(port.MTU, b.MTU)
-		return err != nil && !verbs.IsShortage(err) || !slices.Contains(addrs, b.Addr.Addr())
-	})
-	if unusable != nil {
-		return unusable
-	}
-	l.addrs = addrs
-	if l.watch == nil {
-		l.watch = time.AfterFunc(rescanAfter, l.checkAddresses)
-	}
-
-	var cause error
-	for _, addr := range addrs {
-		if slices.ContainsFunc(l.bound, func(b *binding) bool { return b.Addr.Addr() == addr }) {
-			continue
-		}
-		err := l.bind(addr)
-		for try := 1; try < bindTries && l.port == 0 && errors.Is(err, syscall.EADDRINUSE); try++ {
-			err = l.bind(addr)
-		}
-		if err != nil && cause == nil {
-			cause = err
-		}
-	}
-	return cause
-}
-
 // checkAddresses starts a scan if the host's addresses have changed. Not every device
 // raises an event for that, and one that is not open raises none.
 func (l *Listener) checkAddresses() {
@@ -194,11 +174,20 @@ func (l *Listener) checkAddresses() {
 	if l.closed {
 		return
 	}
-	if addrs, err := l.host.addresses(); err == nil && !slices.Equal(addrs, l.addrs) {
-		l.addrs = addrs
+	groups, err := l.host.addresses()
+	if l.scanDue.Swap(false) || err == nil && !sameAddresses(groups, l.groups) {
 		l.scans.Refresh()
 	}
+	if err == nil {
+		l.groups = groups
+	}
 	l.watch.Reset(rescanAfter)
+}
+
+// followMove scans now, and again later, since GIDs move some time after the event.
+func (l *Listener) followMove() {
+	l.scanDue.Store(true)
+	l.scans.Refresh()
 }
 
 // bind listens on addr, unless it is on none of the listener's ports.
@@ -237,6 +226,7 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 		return err
 	}
 	id.m.mu.Lock()
+	id.onMove = l.followMove
 	id.onRequest = func(id *cmID, param verbs.ConnParam) { l.handle(&Request{listener: l, id: id, param: param}) }
 	id.m.mu.Unlock()
 	if err := id.raw.Listen(backlog); err != nil {

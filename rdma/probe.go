@@ -164,7 +164,7 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 // could not pin with all sorts of errnos.
 func (d *device) queueError(op string, err error) error {
 	hint := hintFor(err, "see the kernel's log, and "+doctorHint)
-	if lock := d.host.budget.lockAdvice(); lock != "" && !lacksDescriptors(err) {
+	if lock := d.host.budget.lockAdvice(); lock != "" && !lacksDescriptors(err) && !errors.Is(err, syscall.EAGAIN) {
 		hint = "queues may count as locked memory: " + lock
 	}
 	return &OpError{Op: op, Device: d.name, Err: err, Hint: hint}

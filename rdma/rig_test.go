@@ -86,7 +86,7 @@ func newDeviceRig(t *testing.T, name string) *rig {
 	r.opts.Selector.Device = name
 
 	// librdmacm opens each device on first use, and keeps it.
-	require.NotEmpty(t, r.client.addressesOf(r.opts.Selector))
+	require.NotEmpty(t, r.client.sources(r.ctx, r.opts.Selector))
 	r.client.Trim()
 	pinned, files := driver.Memory().Pinned, descriptors(t)
 	t.Cleanup(func() {

@@ -22,6 +22,9 @@ const (
 // A survey holds what a Host has learned about its devices, so that no dial or offer
 // has to ask them.
 type survey struct {
+	sources *sourceBook
+	routing chan struct{} // It has a place for each route that is being resolved.
+
 	mu        sync.Mutex
 	usable    map[Selector]*known.Fact[struct{}]
 	sites     map[Selector]*known.Fact[[]LocalSite]
@@ -30,6 +33,8 @@ type survey struct {
 
 func newSurvey() *survey {
 	return &survey{
+		sources:   newSourceBook(),
+		routing:   make(chan struct{}, maxRouting),
 		usable:    map[Selector]*known.Fact[struct{}]{},
 		sites:     map[Selector]*known.Fact[[]LocalSite]{},
 		listeners: map[*Listener]struct{}{},

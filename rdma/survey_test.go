@@ -1,7 +1,6 @@
 package rdma
 
 import (
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -26,7 +25,7 @@ func (d *slowDriver) Devices() ([]string, error) {
 	return d.Driver.Devices()
 }
 
-func (d *slowDriver) Addresses() ([]netip.Addr, error) {
+func (d *slowDriver) Addresses() ([]verbs.AddressGroup, error) {
 	time.Sleep(time.Duration(d.delay.Load()))
 	return d.Driver.Addresses()
 }

@@ -108,6 +108,9 @@ func (c *cm) Rescan() {
 	_ = c.usable(c, "Rescan") // Rescan returns no error, so only the violation is recorded.
 }
 
+// Revive has nothing to do, as a simulated process keeps its credentials.
+func (*cm) Revive() error { return nil }
+
 func (c *cm) Close() error {
 	c.f.mu.Lock()
 	defer c.f.unlock()

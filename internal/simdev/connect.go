@@ -172,7 +172,7 @@ func (i *id) requestArrives(p verbs.ConnParam) {
 
 func (i *id) findListener(h *Host) *id {
 	for _, l := range h.ports[i.remote.Port()] {
-		if l.state == listening && !l.removed && (l.local == i.remote || covers(l.local.Addr(), i.remote.Addr())) {
+		if l.state == listening && !l.removed && (l.local == i.remote && l.a == i.f.byAddr[i.remote.Addr()] || covers(l.local.Addr(), i.remote.Addr())) {
 			return l
 		}
 	}

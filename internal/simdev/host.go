@@ -23,6 +23,9 @@ type Host struct {
 
 	ports    map[uint16][]*id
 	nextPort uint16
+
+	otherAddrs     []verbs.AddressGroup // These are on interfaces with no device.
+	routesBySource bool
 }
 
 var _ verbs.Driver = (*Host)(nil)
@@ -80,19 +83,77 @@ func (h *Host) LacksInfiniBand(name string) bool {
 
 // Addresses implements [verbs.Driver]. As on a real host, the list begins with
 // the loopback addresses, which belong to no device.
-func (h *Host) Addresses() ([]netip.Addr, error) {
+func (h *Host) Addresses() ([]verbs.AddressGroup, error) {
 	h.f.mu.Lock()
 	defer h.f.unlock()
 	if err := h.faults.check(callAddresses, syscall.EMFILE); err != nil {
 		return nil, err
 	}
-	addrs := []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
+	groups := []verbs.AddressGroup{{Addrs: []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}}, {Addrs: []netip.Addr{netip.IPv6Loopback()}}}
 	for _, a := range h.adapters {
-		if a.state == verbs.PortActive {
-			addrs = append(addrs, a.addrs...)
+		if a.state != verbs.PortActive {
+			continue
+		}
+		for _, otherFamily := range []func(netip.Addr) bool{netip.Addr.Is6, netip.Addr.Is4} {
+			if addrs := slices.DeleteFunc(slices.Clone(a.addrs), otherFamily); len(addrs) > 0 {
+				groups = append(groups, verbs.AddressGroup{Interface: int(a.lid), Addrs: addrs})
+			}
 		}
 	}
-	return addrs, nil
+	return append(groups, h.otherAddrs...), nil
+}
+
+// AddAddresses gives a device more addresses, of one family. If device is "", they are
+// on a new interface that has none.
+func (h *Host) AddAddresses(device string, addrs []netip.Addr) {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	if device == "" {
+		h.otherAddrs = append(h.otherAddrs, verbs.AddressGroup{Interface: -1 - len(h.otherAddrs), Addrs: addrs})
+		return
+	}
+	h.mustFind(device).own(addrs)
+}
+
+func (a *adapter) own(addrs []netip.Addr) {
+	a.addrs = append(a.addrs, addrs...)
+	for _, addr := range addrs {
+		a.host.f.byAddr[addr] = a
+	}
+}
+
+// SwapAddresses gives each of two devices the other's addresses, as when a bond fails
+// over. Ids stay on the device that they are bound to. If the bond's MAC address changes
+// too, they get CMAddrChange.
+func (h *Host) SwapAddresses(first, second string, macChanges bool) {
+	a, b := h.mustFind(first), h.mustFind(second)
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	ofA, ofB := a.addrs, b.addrs
+	a.addrs, b.addrs, a.gids, b.gids = nil, nil, b.gids, a.gids
+	a.own(ofB)
+	b.own(ofA)
+	if macChanges {
+		for _, i := range append(inOrder(a.ids), inOrder(b.ids)...) {
+			i.report(verbs.CMEvent{Type: verbs.CMAddrChange})
+		}
+	}
+}
+
+// RouteBySource leaves the host no route but those that a source address selects, as
+// with "ip rule add from ADDRESS".
+func (h *Host) RouteBySource() {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	h.routesBySource = true
+}
+
+// LacksRoute implements [verbs.Driver].
+func (h *Host) LacksRoute(_ int, src, dst netip.Addr) bool {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	from, to := h.f.byAddr[src], h.f.byAddr[dst]
+	return from == nil || to == nil || !from.routes(to)
 }
 
 // DeviceNames lists the host's devices, removed ones too.

@@ -227,6 +227,9 @@ func (i *id) route(dst netip.Addr) *adapter {
 		return nil
 	}
 	src := i.local.Addr()
+	if i.cm.host.routesBySource && src.IsUnspecified() {
+		return nil
+	}
 	var best *adapter
 	for _, a := range i.cm.host.adapters {
 		from := a.addrFor(dst)

@@ -77,6 +77,7 @@ struct rdma_cm_event {
 	X("RDMACM_1.0", void, rdma_free_devices, (struct ibv_context **l), (l)) \
 	X("RDMACM_1.0", int, rdma_create_id, (struct rdma_event_channel *ch, struct rdma_cm_id **id, uintptr_t tag, uint32_t ps), (ch, id, tag, ps)) \
 	X("RDMACM_1.0", int, rdma_destroy_id, (struct rdma_cm_id *id), (id)) \
+	X("RDMACM_1.0", int, rdma_migrate_id, (struct rdma_cm_id *id, struct rdma_event_channel *ch), (id, ch)) \
 	X("RDMACM_1.0", int, rdma_set_option, (struct rdma_cm_id *id, int level, int name, void *value, size_t n), (id, level, name, value, n)) \
 	X("RDMACM_1.0", int, rdma_bind_addr, (struct rdma_cm_id *id, struct sockaddr *a), (id, a)) \
 	X("RDMACM_1.0", int, rdma_listen, (struct rdma_cm_id *id, int backlog), (id, backlog)) \

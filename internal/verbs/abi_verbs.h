@@ -125,7 +125,7 @@ struct ibv_qp {
 	struct ibv_context *context;
 	uintptr_t qp_context;
 	void *skip_owners[4];
-	uint32_t skip_handle;
+	uint32_t handle;
 	uint32_t qp_num;
 	PREFIX;
 };
@@ -272,7 +272,7 @@ struct ibv_context_ops {
 struct ibv_context {
 	struct ibv_device *device;
 	struct ibv_context_ops ops;
-	int skip_cmd_fd;
+	int cmd_fd;
 	int async_fd;
 	PREFIX;
 };

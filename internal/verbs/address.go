@@ -17,7 +17,7 @@ import (
 // hostAddresses lists the usable addresses of running interfaces other than
 // loopback. It reads the address table once; net.Interface.Addrs would read all
 // of it for each interface.
-func hostAddresses() ([]netip.Addr, error) {
+func hostAddresses() ([]AddressGroup, error) {
 	interfaces, err := net.Interfaces()
 	if err != nil {
 		return nil, bareErrno(err)
@@ -38,7 +38,7 @@ func hostAddresses() ([]netip.Addr, error) {
 	if err != nil {
 		return nil, err
 	}
-	var addrs []netip.Addr
+	var groups []AddressGroup
 	for _, m := range messages {
 		if m.Header.Type != unix.RTM_NEWADDR || len(m.Data) < unix.SizeofIfAddrmsg {
 			continue
@@ -48,28 +48,39 @@ func hostAddresses() ([]netip.Addr, error) {
 		if !ok || header.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
 			continue
 		}
-		attrs, err := syscall.ParseNetlinkRouteAttr(&m)
-		if err != nil {
-			return nil, err
-		}
-		addr := ownAddress(attrs)
+		addr := ownAddress(m.Data[unix.SizeofIfAddrmsg:])
 		if addr.IsLinkLocalUnicast() {
 			addr = addr.WithZone(name)
 		}
 		if addr.IsValid() && !addr.IsLoopback() {
-			addrs = append(addrs, addr)
+			groups = addAddress(groups, int(header.Index), addr)
 		}
 	}
-	return addrs, nil
+	return groups, nil
+}
+
+// addAddress relies on the kernel's order, which is by family and then by interface.
+func addAddress(groups []AddressGroup, iface int, addr netip.Addr) []AddressGroup {
+	if n := len(groups); n == 0 || groups[n-1].Interface != iface || groups[n-1].Addrs[0].Is4() != addr.Is4() {
+		groups = append(groups, AddressGroup{Interface: iface})
+	}
+	last := &groups[len(groups)-1]
+	last.Addrs = append(last.Addrs, addr)
+	return groups
 }
 
 // ownAddress returns an interface's own address. It prefers IFA_LOCAL, since where
 // both are given IFA_ADDRESS may be the far end of a point-to-point link.
-func ownAddress(attrs []syscall.NetlinkRouteAttr) (addr netip.Addr) {
-	for _, a := range attrs {
-		if a.Attr.Type == unix.IFA_LOCAL || a.Attr.Type == unix.IFA_ADDRESS && !addr.IsValid() {
-			addr, _ = netip.AddrFromSlice(a.Value)
+func ownAddress(attrs []byte) (addr netip.Addr) {
+	for len(attrs) >= unix.SizeofRtAttr {
+		size, kind := int(binary.NativeEndian.Uint16(attrs)), binary.NativeEndian.Uint16(attrs[2:])
+		if size < unix.SizeofRtAttr || size > len(attrs) {
+			break
 		}
+		if kind == unix.IFA_LOCAL || kind == unix.IFA_ADDRESS && !addr.IsValid() {
+			addr, _ = netip.AddrFromSlice(attrs[unix.SizeofRtAttr:size])
+		}
+		attrs = attrs[min((size+unix.RTA_ALIGNTO-1)&^(unix.RTA_ALIGNTO-1), len(attrs)):]
 	}
 	return addr
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // A CM is an rdma_cm event channel. Its ids must be closed before it is, and
-// only NextEvent may overlap Close.
+// only NextEvent and Revive may overlap Close.
 type CM interface {
 	// NewID makes an id in the TCP port space.
 	NewID() (CMID, error)
@@ -16,9 +16,12 @@ type CM interface {
 	// acknowledged. It may report on an id that has since been closed.
 	NextEvent() (CMEvent, error)
 
-	// Rescan makes librdmacm look at the device list again, which is how it
-	// lets go of a removed device.
+	// Rescan makes librdmacm let go of the devices that have been removed.
 	Rescan()
+
+	// Revive makes sure that the channel can take requests, which it cannot between a
+	// change of the process's credentials and its next call. It may overlap Close.
+	Revive() error
 
 	Close() error
 }
@@ -42,10 +45,14 @@ type CMID interface {
 	SetTOS(tos uint8) error
 
 	Bind(addr netip.AddrPort) error
+
+	// Listen fails with EADDRINUSE on iWARP if a TCP socket has the port.
 	Listen(backlog int) error
 
 	// ResolveAddr starts finding the device for dst. src may be the zero Addr.
 	ResolveAddr(src netip.Addr, dst netip.AddrPort, timeout time.Duration) error
+
+	// ResolveRoute starts finding the path. It can block for longer than timeout.
 	ResolveRoute(timeout time.Duration) error
 
 	// QPAttr is rdma_init_qp_attr. The mask may be empty, as for RTS on iWARP.

@@ -40,11 +40,23 @@ type Driver interface {
 	// OpenCM opens an rdma_cm event channel.
 	OpenCM() (CM, error)
 
-	// Addresses lists the IP addresses of the host's running interfaces.
-	Addresses() ([]netip.Addr, error)
+	// Addresses lists the IP addresses of the host's running interfaces. The caller must
+	// not change the result.
+	Addresses() ([]AddressGroup, error)
+
+	// LacksRoute reports whether it is known that no route leads from src to dst through
+	// src's interface. It sends nothing. rdma_cm would take dst for a neighbour then, and
+	// wait for it to answer.
+	LacksRoute(iface int, src, dst netip.Addr) bool
 
 	// Memory reports the process's limits as they are now.
 	Memory() Memory
+}
+
+// An AddressGroup is the addresses of one family on one interface.
+type AddressGroup struct {
+	Interface int // Interface is the interface's index.
+	Addrs     []netip.Addr
 }
 
 // Unlimited stands for a limit that does not apply.

@@ -12,6 +12,7 @@ var (
 	setUpLane    = newLane() // It opens, creates, modifies and queries.
 	teardownLane = newLane() // Destroying a queue pair can wait for the network.
 	cmLane       = newLane()
+	routeLane    = newLane() // Resolving a route can wait for the daemon ibacm.
 	hangUpLane   = newLane() // It disconnects and destroys ids.
 	memoryLane   = newLane()
 	bulkLane     = newLane() // It takes the registrations above maxQuickBytes.

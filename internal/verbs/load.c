@@ -2,6 +2,7 @@
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <link.h>
 #include <stdio.h>
 
 #include "shim.h"
@@ -44,6 +45,23 @@ bool vl_load_verbs(const char *library, char *detail, size_t size)
 bool vl_load_provider(const char *library, char *detail, size_t size)
 {
 	return dlopen(library, RTLD_NOW) || fail(NULL, detail, size);
+}
+
+// The first object is the program, which names a dynamic loader unless it is static.
+static int lacks_loader(struct dl_phdr_info *program, size_t size, void *lacks)
+{
+	(void)size;
+	for (int i = 0; i < program->dlpi_phnum; i++)
+		if (program->dlpi_phdr[i].p_type == PT_INTERP)
+			*(bool *)lacks = false;
+	return 1;
+}
+
+bool vl_is_static(void)
+{
+	bool lacks = true;
+	dl_iterate_phdr(lacks_loader, &lacks);
+	return lacks;
 }
 
 const char *vl_verbs_path(void)

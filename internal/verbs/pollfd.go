@@ -68,6 +68,11 @@ func (s *eventSource) next(take func() error) error {
 	}
 }
 
+// interrupt makes next fail from now on, and does not wait for it.
+func (s *eventSource) interrupt() {
+	_ = s.file.SetReadDeadline(time.Unix(1, 0)) // It fails only once the source is closed.
+}
+
 // close ends next, and returns once no take is running. It reports whether this
 // was the first call.
 func (s *eventSource) close() bool {

@@ -52,8 +52,12 @@ func newRig(tb testing.TB, name string) *rig {
 	r.attr, err = r.dev.Attr()
 	require.NoError(tb, err)
 
-	addrs, err := driver.Addresses()
+	groups, err := driver.Addresses()
 	require.NoError(tb, err)
+	var addrs []netip.Addr
+	for _, group := range groups {
+		addrs = append(addrs, group.Addrs...)
+	}
 	cm := r.newCM()
 	for _, addr := range addrs {
 		if id := r.newID(cm); id.Bind(netip.AddrPortFrom(addr, 0)) == nil {

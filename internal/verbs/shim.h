@@ -28,6 +28,9 @@ bool vl_load_verbs(const char *library, char *detail, size_t size);
 bool vl_load_cm(const char *library, char *detail, size_t size);
 bool vl_load_provider(const char *library, char *detail, size_t size);
 
+// vl_is_static reports whether the program was linked statically.
+bool vl_is_static(void);
+
 // vl_verbs_path is the file that libibverbs was loaded from.
 const char *vl_verbs_path(void);
 
@@ -106,3 +109,43 @@ struct vl_cm_event {
 
 int vl_next_async_event(struct ibv_context *context, struct vl_async_event *out);
 int vl_next_cm_event(struct rdma_event_channel *channel, struct vl_cm_event *out);
+
+// doorbell.c. It keeps a new context's sends working after a change of credentials.
+void vl_guard_doorbell(struct ibv_context *context);
+
+// crew.c. Every command on an rdma_cm file goes through vl_call_cm.
+enum vl_cm_op {
+	VL_OPEN_CHANNEL, // It sets channel.
+	VL_CHECK_ACCESS,
+	VL_NEXT_EVENT, // data is a vl_cm_event.
+	VL_CREATE_ID,  // It sets id.
+	VL_MIGRATE_ID,
+	VL_DESTROY_ID,
+	VL_SET_TOS,	  // number is the class.
+	VL_BIND,	  // data is the address.
+	VL_LISTEN,	  // number is the backlog.
+	VL_RESOLVE_ADDR,  // data is the destination, and number the timeout.
+	VL_RESOLVE_ROUTE, // number is the timeout.
+	VL_QP_ATTR,	  // data is an ibv_qp_attr. It sets number to the mask.
+	VL_CONNECT,	  // data is an rdma_conn_param.
+	VL_ACCEPT,	  // data is an rdma_conn_param.
+	VL_REJECT,
+	VL_ESTABLISH,
+	VL_DISCONNECT,
+};
+
+struct vl_cm_call {
+	enum vl_cm_op op;
+	int number;
+	struct rdma_event_channel *channel;
+	struct rdma_cm_id *id;
+	void *data, *source;
+	int32_t *thread; // If it is not null, it is given the id of the thread that makes the call.
+};
+
+// A new crew has the caller's credentials. It may be dismissed only between calls.
+struct vl_crew *vl_new_crew(void);
+void vl_dismiss_crew(struct vl_crew *crew);
+
+// With a null crew, the calling thread makes the call.
+int vl_call_cm(struct vl_crew *crew, struct vl_cm_call *call);

@@ -23,9 +23,12 @@ import (
 // System returns the host's RDMA stack, loading libibverbs if that is not yet done.
 // Without it, System fails with a [*LoadError]. Without librdmacm only
 // [Driver.OpenCM] does. A shortage gives its errno, or [ErrNoDeviceFile].
+// A static program gets [ErrStatic].
 func System() (Driver, error) { return theSystem.load() }
 
 var theSystem = newSystem("libibverbs.so.1", "librdmacm.so.1")
+
+var isStatic = sync.OnceValue(func() bool { return bool(C.vl_is_static()) })
 
 type system struct{ verbs, cm library }
 
@@ -34,6 +37,11 @@ func newSystem(verbsLibrary, cmLibrary string) *system {
 }
 
 func (s *system) load() (Driver, error) {
+	// A static program can dlopen, but the library then gets a second C library, whose
+	// errno, heap and threads are not the program's.
+	if isStatic() {
+		return nil, ErrStatic
+	}
 	err := s.verbs.load()
 	switch {
 	case err == nil:
@@ -76,6 +84,9 @@ func (*system) Open(name string) (Device, error) {
 		if deviceName(dev) == name {
 			defer setUpLane.enter(name).leave()
 			d, err := openDevice(dev)
+			if opened, ok := d.(*device); ok && err == nil {
+				C.vl_guard_doorbell(opened.context)
+			}
 			return d, blameShortage(err)
 		}
 	}
@@ -86,13 +97,14 @@ func (s *system) OpenCM() (CM, error) {
 	if err := s.cm.load(); err != nil {
 		return nil, err
 	}
-	defer watchRemovals()
 	return openCM()
 }
 
-func (*system) Addresses() ([]netip.Addr, error) {
+func (*system) Addresses() ([]AddressGroup, error) { return addresses.read() }
+
+func (*system) LacksRoute(iface int, src, dst netip.Addr) bool {
 	defer hostLane.enter("").leave()
-	return hostAddresses()
+	return lacksRoute(iface, src, dst)
 }
 
 func (*system) Memory() Memory { return processMemory() }

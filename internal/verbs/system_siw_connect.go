@@ -12,8 +12,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"runtime"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -57,7 +57,7 @@ func (c *cmID) connectBlocks() bool {
 }
 
 // connectSiw calls connect until it has an answer, or ctx ends.
-func (c *cmID) connectSiw(ctx context.Context, connect func() error) error {
+func (c *cmID) connectSiw(ctx context.Context, connect *cmCall) error {
 	peer := joinSiwPeer(c.remote)
 	defer peer.leave()
 	if !take(ctx, peer.turn) {
@@ -75,7 +75,7 @@ func (c *cmID) connectSiw(ctx context.Context, connect func() error) error {
 			}
 		}
 		attempt, stop := untilSilent(from, c.remote)
-		err := c.interruptibly(attempt, connect)
+		err := c.channel.do(func(f *cmFile) error { return c.interruptibly(attempt, f, connect) })
 		stop()
 		<-siwConnects
 		peer.silent = errors.Is(err, errNoAnswer)
@@ -139,7 +139,10 @@ func takeWithin(ctx context.Context, places chan<- struct{}, limit time.Duration
 // A signal ends the kernel's wait, but Go's handlers have the system call made again.
 // So librdmacm is given a duplicate of the channel's descriptor for this one call.
 // Before the signal is sent, that is replaced by one on which the new call must fail.
-func (c *cmID) interruptibly(ctx context.Context, connect func() error) error {
+func (c *cmID) interruptibly(ctx context.Context, f *cmFile, connect *cmCall) error {
+	if !c.channel.holds(c.id) {
+		return syscall.ENODEV
+	}
 	inert, err := openInert()
 	if err != nil {
 		return err
@@ -157,16 +160,17 @@ func (c *cmID) interruptibly(ctx context.Context, connect func() error) error {
 	c.id.channel = own
 	defer func() { c.id.channel = shared }()
 
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	thread, signalled := unix.Gettid(), make(chan struct{})
+	thread, signalled := new(int32), make(chan struct{})
+	connect.thread = (*C.int32_t)(thread)
 	stop := context.AfterFunc(ctx, func() {
 		defer close(signalled)
 		// Should either fail, the call runs its course.
 		_ = unix.Dup3(inert, fd, unix.O_CLOEXEC)
-		_ = unix.Tgkill(os.Getpid(), thread, unix.SIGURG) // Go sends itself this one all the time.
+		if tid := atomic.LoadInt32(thread); tid != 0 {
+			_ = unix.Tgkill(os.Getpid(), int(tid), unix.SIGURG) // Go sends itself this one all the time.
+		}
 	})
-	err = connect()
+	err = c.callOn(f, connect)
 	interrupted := !stop()
 	if interrupted {
 		<-signalled
