@@ -109,7 +109,8 @@ const cmFileHint = "this user needs to read and write /dev/infiniband/rdma_cm"
 
 // channelError explains the failure of a call that may have had to open rdma_cm again.
 func channelError(op string, err error) error {
-	if errors.Is(err, fs.ErrPermission) {
+	// When it may not open the file, librdmacm tries another name, and reports that one's error.
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, fs.ErrNotExist) {
 		return &OpError{Op: op, Err: err, Hint: "the process has changed its user, and " + cmFileHint}
 	}
 	return opError(op, "", err)

@@ -79,26 +79,25 @@ func TestGuestRDMACgroupIsNamed(t *testing.T) {
 	testbed.Shell(t, `mkdir /tmp/cgroup; mount -t cgroup2 none /tmp/cgroup
 		echo +rdma >/tmp/cgroup/cgroup.subtree_control; mkdir /tmp/cgroup/limited`)
 	t.Cleanup(func() { testbed.Shell(t, "rmdir /tmp/cgroup/limited; umount /tmp/cgroup; rmdir /tmp/cgroup") })
-	testbed.EachDevice(t, func(t *testing.T, device string) {
-		free := puppetRole.Start(t, device)
-		dialFree := "dial " + command(free, "listen")
-		limit := func(limits string) {
-			testbed.Shell(t, fmt.Sprintf("echo %s %s >/tmp/cgroup/limited/rdma.max", device, limits))
-		}
-		for _, limits := range []string{"hca_handle=1 hca_object=max", "hca_handle=max hca_object=3"} {
-			limit(limits)
-			limited := puppetRole.Start(t, device)
-			testbed.Shell(t, fmt.Sprintf("echo %d >/tmp/cgroup/limited/cgroup.procs", limited.Pid))
-			assert.Regexp(t, "rdma cgroup.*hca_handle.*hca_object", command(limited, dialFree), limits)
-			dialLimited := "dial " + command(limited, "listen")
-			assert.Regexp(t, "rdma cgroup.*hca_handle.*hca_object", command(free, dialLimited), limits)
+	const device = "rxe0" // The kernel counts in the same way for every driver.
+	free := puppetRole.Start(t, device)
+	dialFree := "dial " + command(free, "listen")
+	limit := func(limits string) {
+		testbed.Shell(t, fmt.Sprintf("echo %s %s >/tmp/cgroup/limited/rdma.max", device, limits))
+	}
+	for _, limits := range []string{"hca_handle=1 hca_object=max", "hca_handle=max hca_object=3"} {
+		limit(limits)
+		limited := puppetRole.Start(t, device)
+		testbed.Shell(t, fmt.Sprintf("echo %d >/tmp/cgroup/limited/cgroup.procs", limited.Pid))
+		assert.Regexp(t, "rdma cgroup.*hca_handle.*hca_object", command(limited, dialFree), limits)
+		dialLimited := "dial " + command(limited, "listen")
+		assert.Regexp(t, "rdma cgroup.*hca_handle.*hca_object", command(free, dialLimited), limits)
 
-			limit("hca_handle=2 hca_object=max")
-			testbed.Eventually(t, "the raised limit is enough", func() bool { return command(limited, dialFree) == "ok" })
-			tell(t, limited, "talk")
-			require.NoError(t, limited.Wait())
-		}
-	})
+		limit("hca_handle=2 hca_object=max")
+		testbed.Eventually(t, "the raised limit is enough", func() bool { return command(limited, dialFree) == "ok" })
+		tell(t, limited, "talk")
+		require.NoError(t, limited.Wait())
+	}
 }
 
 func TestGuestRemovalOpensNoOtherDevice(t *testing.T) {
