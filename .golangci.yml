@@ -42,7 +42,9 @@ linters:
             - $gostd
             - C
             - golang.org/x/sys
+            - github.com/verbline/verbline/internal/hint
             - github.com/verbline/verbline/internal/known
+            - github.com/verbline/verbline/internal/rnr
             - github.com/verbline/verbline/internal/size
             - github.com/verbline/verbline/internal/verbs
         below-the-stream:

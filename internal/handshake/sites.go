@@ -5,8 +5,8 @@ import (
 	"io/fs"
 	"net/netip"
 	"slices"
+	"syscall"
 
-	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -70,8 +70,10 @@ func (s *Side) sitesWithoutCM(cause error) []rdma.LocalSite {
 // lacksCM reports whether err means that this process cannot use rdma_cm at all.
 func lacksCM(err error) bool {
 	var op *rdma.OpError
+	var errno syscall.Errno
+	shortage := errors.As(err, &errno) && (errno.Temporary() || errno == syscall.ENFILE || errno == syscall.ENOMEM)
 	return errors.Is(err, rdma.ErrNoLibrary) || errors.Is(err, fs.ErrPermission) ||
-		errors.As(err, &op) && op.Op == "open rdma_cm" && !verbs.IsShortage(err)
+		errors.As(err, &op) && op.Op == "open rdma_cm" && !shortage
 }
 
 // siteAt returns the site that an endpoint has, if it is on RoCE.
