@@ -63,7 +63,7 @@ func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (
 	cfg := engine.Config{
 		Socket: socket, Window: handshake.ByteWindow(r.messages), PeerWindow: peer.Window,
 		Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Workers: &t.workers,
-		Owner: (*engineOwner)(s), PathTimeout: t.side.PathTimeoutWith(peer),
+		Owner: (*engineOwner)(s), PathTimeout: t.side.PathTimeoutWith(peer), Degraded: t.recordDegraded,
 		Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if r.dialler {

@@ -80,6 +80,12 @@ type Stats struct {
 	// because either end has RequireRDMA.
 	Refusals map[Reason]int64
 
+	// Degraded counts, by feature, the times that RDMA carried on without one. For
+	// "windows", "inline" and "relaxed_ordering" it counts the links on a device where that
+	// has failed. For "staging" and "keys" it counts the refusals of pinned memory, after
+	// which the bytes were copied.
+	Degraded map[string]int64
+
 	// Total adds up all connections, open and closed.
 	Total ConnStats
 
@@ -108,6 +114,7 @@ func (t *Transport) Stats() Stats {
 	conns := slices.Collect(maps.Keys(t.conns))
 	t.mu.Unlock()
 
+	stats.Degraded = t.degraded.snapshot()
 	for _, c := range conns {
 		stats.Total.add(c.stats())
 		switch {

@@ -38,6 +38,7 @@ type Transport struct {
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
 	rdmaOpened atomic.Int64
+	degraded   degradations
 
 	keepsDropped bool // Tests set it, so that the collector closes nothing.
 

@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/card"
 )
 
 // NewCollector returns a collector that calls t's Stats once for each scrape.
@@ -82,6 +83,12 @@ var all = []metric{
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.Total.MovesToRDMA) }},
 	{describe("verbline_refusals_total", "Dials and clients that were turned away because one end requires RDMA.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Refusals, put) }},
+	{describe("verbline_degraded_total", "Times that RDMA carried on without a feature.", "feature"),
+		prometheus.CounterValue, func(s *conn.Stats, put sample) {
+			for _, feature := range card.Features() {
+				put(s.Degraded[string(feature)], string(feature))
+			}
+		}},
 	{describe("verbline_sent_bytes_total", "Payload that was sent.", "protocol"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) {
 			for protocol, traffic := range byProtocol(s) {

@@ -68,6 +68,11 @@ func TestNamesAndLabels(t *testing.T) {
 		"gauge verbline_held_buffers":                               25,
 		"gauge verbline_connections_waiting":                        26,
 		"counter verbline_moves_to_rdma_total":                      27,
+		"counter verbline_degraded_total feature=windows":           28,
+		"counter verbline_degraded_total feature=inline":            0,
+		"counter verbline_degraded_total feature=relaxed_ordering":  0,
+		"counter verbline_degraded_total feature=staging":           0,
+		"counter verbline_degraded_total feature=keys":              0,
 	}
 	for reason := range strings.FieldsSeq("disabled no_library no_device port_down no_route memory device path proxy plain_peer incompatible overload lazy") {
 		for _, events := range []string{"fallbacks", "failovers", "refusals"} {
@@ -84,7 +89,7 @@ func TestNamesAndLabels(t *testing.T) {
 			TCP: conn.Traffic{Transfers: 14, Bytes: 15}, BytesReceived: 16, CreditStalls: 17, MovesToRDMA: 27,
 			Direct: conn.Traffic{Transfers: 20, Bytes: 21}, OneSided: conn.Traffic{Transfers: 22, Bytes: 23}, BytesCopied: 24,
 		},
-		Pinned: 18, Budget: 19, Buffers: 25,
+		Pinned: 18, Budget: 19, Buffers: 25, Degraded: map[string]int64{"windows": 28},
 	})))
 }
 

@@ -16,13 +16,14 @@ import (
 const (
 	defaultBudget = 256 << 20
 
-	// maxReserve is the most of the budget that is closed to loans, so that new
-	// connections can get their floors. It is enough for 8,192 of them.
-	maxReserve = 32 << 20
+	// Part of the budget is closed to loans, so that new connections can get their rings
+	// and floors. It is baseReserve, or room for reservedConns if their rings need more.
+	baseReserve   = 32 << 20
+	reservedConns = 4096
 
-	// maxRingBytes caps the measured cost of a queue pair's rings, since another
+	// maxRingPages caps the measured cost of a queue pair's rings, since another
 	// library may pin memory during the measurement.
-	maxRingBytes = 256 << 10
+	maxRingPages = 64
 
 	limitsFreshFor = time.Second      // The process's limits are read again after this.
 	pressedFor     = time.Second      // Host.Pressed stays true this long after a refusal.
@@ -44,6 +45,7 @@ type budget struct {
 
 	mu         sync.Mutex
 	used, lent int64
+	ringBytes  int64 // This is the cost of the dearest rings among the devices that have been used.
 	slabs      []*slab
 	pins       []*Pin
 
@@ -87,7 +89,18 @@ func (b *budget) lockShare() int64 {
 	return max(b.memory.LockLimit-others, 0) / 4 * 3
 }
 
-func (b *budget) loanLimit() int64 { return b.limit - min(b.limit/4*3, maxReserve) }
+// loanLimit leaves loans a quarter of a small budget, and at least two thirds of a large one.
+func (b *budget) loanLimit() int64 {
+	scaled := min(reservedConns*(b.ringBytes+FloorSize), b.limit/3)
+	return b.limit - min(b.limit/4*3, max(baseReserve, scaled))
+}
+
+// expectRings sizes the reserve for connections whose rings cost n bytes.
+func (b *budget) expectRings(n int64) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.ringBytes = max(b.ringBytes, n)
+}
 
 // room returns how much more may be pinned.
 func (b *budget) room(loan bool) int64 {
@@ -159,7 +172,7 @@ func (b *budget) measure(do func() (undo func())) (n int64, measured bool) {
 	during := uncounted()
 	undo()
 	after := uncounted()
-	return max(min(during-before, during-after, maxRingBytes), 0), measured
+	return max(min(during-before, during-after, maxRingPages*int64(pageSize)), 0), measured
 }
 
 // kernelRefused returns the error for a failed registration. If err looks like a

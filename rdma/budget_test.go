@@ -85,6 +85,13 @@ func TestOneConnectionFitsIn64KiB(t *testing.T) {
 	eachProfile(t, func(r *rig) {
 		r.clientSim.SetLockLimit(64 * kib)
 		r.serverSim.SetLockLimit(64 * kib)
+		if r.report().RingBytes > 36*kib { // Broadcom's rings leave no room for a proof and a floor.
+			l, requests := r.listen()
+			_, _, err := r.tryConnect(r.endpoints(l)[0], requests)
+			assert.ErrorContains(r, err, "limit is 64 KiB")
+			assert.Equal(r, []string{"bnxt_re_0"}, r.clientSim.DeviceNames())
+			return
+		}
 		client, server := r.connect()
 		client.sendTo(server, Floor, pattern(FloorSize))
 		_, err := client.Borrow(Chunk)
@@ -108,7 +115,7 @@ func TestRingsAreCountedAndConnectionsStopAtTheBudget(t *testing.T) {
 		require.ErrorAs(r, err, &refusal)
 		assert.NoError(r, refusal.Err)
 		assert.LessOrEqual(r, r.pinned(), int64(6*mib))
-		assert.GreaterOrEqual(r, connections, 256)
+		assert.EqualValues(r, 6*mib/r.report().IdleBytes, connections)
 	})
 }
 

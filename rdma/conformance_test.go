@@ -81,7 +81,7 @@ func queuesFill(r *rig) {
 	client, server := r.connect()
 	caps, target := client.Caps(), server.expose(client, ChunkSize)
 	require.Equal(r, recvDepth, caps.RecvDepth)
-	require.GreaterOrEqual(r, caps.SendDepth, sendDepth)
+	require.GreaterOrEqual(r, caps.SendDepth, leanSendDepth)
 	require.LessOrEqual(r, caps.SendDepth, 47, "what a completion queue of 63 has room for")
 	for range caps.RecvDepth {
 		client.receive(Floor)
@@ -107,7 +107,7 @@ func writeLands(r *rig) {
 	for _, ends := range [][2]*end{{client, server}, {server, client}} {
 		from, to := ends[0], ends[1]
 		target := to.expose(from, 2*ChunkSize)
-		assert.Equal(r, to.dev.attr.Type2Windows, target.NeedsBind())
+		assert.Equal(r, to.dev.hasWindows(), target.NeedsBind())
 		from.write(target.Addr()+ChunkSize, target.Key(), pattern(ChunkSize))
 		from.succeed()
 		from.sendTo(to, Floor, []byte("written"))

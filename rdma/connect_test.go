@@ -131,7 +131,7 @@ func TestSilentPathEndsWithTheContext(t *testing.T) {
 func TestFailedMoveToRTRIsNamedAndNothingIsSent(t *testing.T) {
 	for side := range 2 {
 		simulate(t, simdev.QedrRoCE(), simdev.QedrRoCE(), func(r *rig) {
-			[]*simdev.Host{r.clientSim, r.serverSim}[side].Fail("Modify RTR", nil, 1)
+			[]*simdev.Host{r.clientSim, r.serverSim}[side].Fail("Modify RTR", nil, -1)
 			l, requests := r.listen()
 			_, _, err := r.tryConnect(r.endpoints(l)[0], requests)
 			assert.ErrorIs(r, err, syscall.EINVAL)

@@ -62,8 +62,10 @@ func (m *Memory) Close() {
 	if len(m.pins) > 0 {
 		b.dropPins(func(p *Pin) bool { return p.memory == m })
 	}
+	mapped := m.mapped
+	m.mapped = false // The addresses may soon be somebody else's.
 	b.mu.Unlock()
-	if m.mapped {
+	if mapped {
 		unmapMemory(m.bytes)
 	}
 }
@@ -117,7 +119,7 @@ func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
 		access = 0
 	}
 	m.registering = make(chan struct{})
-	r, err := b.pinInPlace(q.dev, m.bytes, access)
+	r, err := b.pinInPlace(q.dev, m.bytes, access|relaxed)
 	close(m.registering)
 	m.registering = nil
 	if err != nil {

@@ -35,7 +35,7 @@ func (e *end) mustPin(m *Memory) *Pin {
 func TestPinIsSharedAndOutlastsItsUseBriefly(t *testing.T) {
 	onMLX5(t, func(r *rig) {
 		m, a, b := r.mapOn(r.client, 100*kib+1), r.mustLone(), r.mustLone()
-		before := pinnedBy(r.client)
+		before, registered := pinnedBy(r.client), r.clientSim.Count("Register")
 		first, second := a.mustPin(m), b.mustPin(m)
 		assert.Equal(r, before+pagesOf(m.Bytes()), pinnedBy(r.client))
 		first.Release()
@@ -47,7 +47,7 @@ func TestPinIsSharedAndOutlastsItsUseBriefly(t *testing.T) {
 			time.Sleep(tidyEvery / 2)
 			a.mustPin(m).Release()
 		}
-		assert.Equal(r, 1, r.clientSim.Count("Register"))
+		assert.Equal(r, registered+1, r.clientSim.Count("Register"))
 		time.Sleep(3 * tidyEvery)
 		assert.Equal(r, before, pinnedBy(r.client))
 	})
@@ -77,12 +77,13 @@ func TestIdlePinsMakeRoomAndBusyOnesDoNot(t *testing.T) {
 func TestMemoryThatADeviceRefusesIsLeftAloneForAWhile(t *testing.T) {
 	onMLX5(t, func(r *rig) {
 		m, e := r.mapOn(r.client, kib), r.mustLone()
+		registered := r.clientSim.Count("Register")
 		r.clientSim.Fail("Register", syscall.EFAULT, 1)
 		for range 3 {
 			_, err := e.Pin(m)
 			require.ErrorIs(r, err, ErrNoLoan)
 		}
-		assert.Equal(r, 1, r.clientSim.Count("Register"))
+		assert.Equal(r, registered+1, r.clientSim.Count("Register"))
 		e.mustPin(r.mapOn(r.client, kib)).Release()
 		time.Sleep(shrunkFor)
 		e.mustPin(m).Release()
@@ -92,6 +93,7 @@ func TestMemoryThatADeviceRefusesIsLeftAloneForAWhile(t *testing.T) {
 func TestGoMemoryAndAnotherHostsAreNeverRegistered(t *testing.T) {
 	onMLX5(t, func(r *rig) {
 		e := r.mustLone()
+		registered := r.clientSim.Count("Register")
 		memories := []*Memory{r.mapOn(r.server, kib)}
 		if _, err := verbs.System(); !errors.Is(err, errors.ErrUnsupported) { // Only cgo can tell, and only it needs to.
 			memories = append(memories, r.client.Adopt(make([]byte, 4096*kib)[9:], false), r.client.Adopt(make([]byte, 8), true))
@@ -102,7 +104,7 @@ func TestGoMemoryAndAnotherHostsAreNeverRegistered(t *testing.T) {
 			_, err = e.Grant(m, m.Bytes(), true, false)
 			assert.ErrorIs(r, err, ErrNoLoan)
 		}
-		assert.Zero(r, r.clientSim.Count("Register"))
+		assert.Equal(r, registered, r.clientSim.Count("Register"))
 	})
 }
 

@@ -31,8 +31,9 @@ const (
 var classSizes = [classCount]int{Floor: FloorSize, Slot: SlotSize, Chunk: ChunkSize, proof: proofSize}
 
 // maxSlab is large enough to keep registrations few, as some devices have few keys,
-// and small enough that a whole slab can fall idle.
-const maxSlab = 1 << 20
+// and small enough that a whole slab can fall idle. It is one huge page, and only a pool
+// that is as large already gets such a slab.
+const maxSlab = hugePage
 
 // ErrNoLoan means that memory beyond a connection's floor cannot be pinned just now.
 // The caller should carry on without it, by copying.
@@ -178,7 +179,11 @@ func (p *pool) grow() (*Buffer, error) {
 	if p.class == Floor {
 		most = each // A floor lasts as long as its connection, and would keep a whole slab pinned.
 	}
-	r, err := budget.pin(p.dev, each, most, verbs.LocalWrite, loan)
+	access := verbs.LocalWrite
+	if loan {
+		access |= relaxed
+	}
+	r, err := budget.pin(p.dev, each, most, access, loan)
 	if err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -21,8 +22,16 @@ const (
 	sendDepth = 2 * recvDepth
 )
 
-// inlineSizes are tried in turn, since no query gives the limit.
-var inlineSizes = []int{128, 96, 80, 48, 32, 0}
+// Where a full queue pair costs more locked memory, these are asked for instead. On
+// mlx5 that makes 21 requests of 384 bytes, which just fit a ring of 8 KiB, and each
+// has room for 188 bytes inline.
+const (
+	leanSendDepth = 21
+	leanInline    = 128
+)
+
+// inlineSizes are tried in turn, since no query gives the limit. A device may grant more.
+var inlineSizes = []int{256, 128, 101, 96, 80, 48, 32, 0}
 
 const (
 	// reprobeAfter spaces out the probes of a device that refused some or all sizes, or
@@ -33,13 +42,23 @@ const (
 	probeFor = 10 * time.Minute
 )
 
-// A queueProbe holds what a trial queue pair showed about a device.
+// A queueShape is a request that a device accepts, and what comes of it.
+type queueShape struct {
+	asked, granted verbs.QPCaps
+	ringBytes      int64 // One queue pair's rings cost this much locked memory.
+}
+
+// A queueProbe holds what trial queue pairs showed about a device.
 type queueProbe struct {
-	turn      turn
-	sizes     verbs.QPCaps // The device accepts a request for these. They are zero until a probe succeeds.
-	ringBytes int64        // One queue pair's rings cost this much locked memory.
-	err       error
-	expires   time.Time
+	faults       faults
+	inlineProved atomic.Bool
+
+	turn          turn       // It guards the rest.
+	shape         queueShape // It is zero until a probe succeeds.
+	err           error
+	expires       time.Time
+	windowsProved bool
+	trialsDue     time.Time // Trials that settled nothing are repeated then.
 }
 
 func newQueueProbe() *queueProbe { return &queueProbe{turn: newTurn()} }
@@ -60,49 +79,91 @@ func (q queues) closeQueues() {
 // checkRC fails for a device that can never carry a connection. Other trouble is
 // left for the dial that meets it, which can tell the peer.
 func (d *device) checkRC() error {
-	if _, _, err := d.probeQueues(); errors.Is(err, ErrNoRC) {
+	if _, err := d.shape(); errors.Is(err, ErrNoRC) {
 		return err
 	}
 	return nil
 }
 
-// probeQueues finds the sizes to ask for, and what the rings cost, by making a queue
-// pair and destroying it. It remembers the answer for a while.
+// probeQueues returns the sizes to ask for and what the rings cost, once the device's
+// features have been tried.
 func (d *device) probeQueues() (sizes verbs.QPCaps, ringBytes int64, err error) {
 	probe := d.probe
 	probe.turn.take()
 	defer probe.turn.give()
-	if time.Now().After(probe.expires) {
-		d.reprobe()
+	d.refreshProbe()
+	if probe.err == nil {
+		d.host.budget.expectRings(probe.shape.ringBytes)
+		d.tryFeatures()
 	}
-	return probe.sizes, probe.ringBytes, probe.err
+	return probe.shape.asked, probe.shape.ringBytes, probe.err
 }
 
-func (d *device) reprobe() {
+// shape is probeQueues without the trials, for a device that may never be used.
+func (d *device) shape() (queueShape, error) {
+	d.probe.turn.take()
+	defer d.probe.turn.give()
+	d.refreshProbe()
+	return d.probe.shape, d.probe.err
+}
+
+// refreshProbe makes queue pairs and destroys them, unless the last answer is fresh.
+func (d *device) refreshProbe() {
+	probe := d.probe
+	if !time.Now().After(probe.expires) {
+		return
+	}
 	most := min(d.attr.MaxQPWR, d.attr.MaxCQE/2)
 	want := verbs.QPCaps{SendDepth: min(sendDepth, most), RecvDepth: min(recvDepth, most), Inline: inlineSizes[0]}
-	var sizes verbs.QPCaps
-	var err error
-	ringBytes, measured := d.host.budget.measure(func() (undo func()) {
-		var q queues
-		q, sizes, err = d.makeQueues(want, 0)
-		if err != nil {
-			return func() {}
-		}
-		return q.closeQueues
-	})
+	shape, measured, err := d.measureShape(want)
+	sound, whole := err == nil && measured, shape.asked.SendDepth >= want.SendDepth
+	if sound && shape.ringBytes > 0 {
+		shape = d.cheapest(shape)
+	}
 
-	probe := d.probe
 	probe.expires = time.Now().Add(reprobeAfter)
-	switch sound := err == nil && measured; {
-	case sound && sizes.SendDepth >= want.SendDepth, errors.Is(err, ErrNoRC):
+	switch {
+	case sound && whole, errors.Is(err, ErrNoRC):
 		probe.expires = time.Now().Add(probeFor)
-	case !sound && probe.sizes.SendDepth > 0:
+	case !sound && probe.shape.asked.SendDepth > 0:
 		return // What an earlier probe found is the better guess.
 	case lacksDescriptors(err):
 		probe.expires = time.Time{} // The device was not asked.
 	}
-	probe.sizes, probe.ringBytes, probe.err = sizes, ringBytes, err
+	probe.shape, probe.err = shape, err
+}
+
+func (d *device) measureShape(want verbs.QPCaps) (shape queueShape, measured bool, err error) {
+	shape.ringBytes, measured = d.host.budget.measure(func() (undo func()) {
+		var q queues
+		q, shape.asked, err = d.makeQueues(want, 0)
+		if err != nil {
+			return func() {}
+		}
+		shape.granted = q.caps
+		return q.closeQueues
+	})
+	return shape, measured, err
+}
+
+// cheapest returns the lean shape if that costs less than full. It measures both beside
+// another queue, since mlx5's first queue also pins a page of doorbells that the rest share.
+func (d *device) cheapest(full queueShape) queueShape {
+	other, err := d.raw.NewCQ(1, 0)
+	if err != nil {
+		return full
+	}
+	defer other.Close() //nolint:errcheck // It fails only on a removed device.
+
+	best, lean := full, full.asked
+	lean.SendDepth, lean.Inline = min(lean.SendDepth, leanSendDepth), min(lean.Inline, leanInline)
+	for _, want := range []verbs.QPCaps{full.asked, lean} {
+		shape, measured, err := d.measureShape(want)
+		if err == nil && measured && shape.asked == want && shape.ringBytes > 0 && shape.ringBytes < best.ringBytes {
+			best = shape
+		}
+	}
+	return best
 }
 
 // makeQueues asks for want, then for less inline data, then for shorter queues.
@@ -144,7 +205,7 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 		got := qp.Caps()
 		// A send queue that was rounded up needs fewer signalled requests, and so fewer wake-ups.
 		got.SendDepth, got.RecvDepth = min(got.SendDepth, entries-ask.RecvDepth), min(got.RecvDepth, ask.RecvDepth)
-		got.Inline = min(got.Inline, inlineSizes[0])
+		got.Inline = d.usableInline(got.Inline)
 		if min(got.SendDepth, got.RecvDepth) >= minDepth {
 			return queues{cq: cq, qp: qp, caps: got}, ask, nil
 		}

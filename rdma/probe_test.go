@@ -12,7 +12,10 @@ import (
 )
 
 func TestEachDeviceGetsTheInlineDataItCanTake(t *testing.T) {
-	want := map[string]int{"mlx5_0": 128, "qedr_roce_0": 128, "qedr_iwarp_0": 128, "qib_0": 0, "irdma_0": 48, "cxgb4_0": 128}
+	want := map[string]int{
+		"mlx5_0": 188, "qedr_roce_0": 256, "qedr_iwarp_0": 128, "qib_0": 0, "irdma_0": 48, "cxgb4_0": 280,
+		"bnxt_re_0": 96, "mana_0": 0, "hfi1_0": 0,
+	}
 	eachProfile(t, func(r *rig) {
 		e := r.mustLone()
 		assert.Equal(r, want[e.Port().Device], e.Caps().Inline)
@@ -28,12 +31,13 @@ func TestQueuesStepDownToWhatTheDeviceGrants(t *testing.T) {
 		"a low maximum for CQs":     {func(p *simdev.Profile) { p.MaxCQE = 16 }, Caps{SendDepth: 8, RecvDepth: 8, Inline: 48}},
 		"less than it reports":      {func(p *simdev.Profile) { p.GrantedQPWR = 20 }, Caps{SendDepth: 16, RecvDepth: 8, Inline: 48}},
 		"a CQ that is refused":      {func(p *simdev.Profile) { p.GrantedCQE = 8 }, Caps{SendDepth: 4, RecvDepth: 4, Inline: 48}},
-		"a ring with room to spare": {func(p *simdev.Profile) { p.RoundsCaps, p.Inline = true, 128 }, Caps{SendDepth: 42, RecvDepth: 16, Inline: 128}},
+		"a ring with room to spare": {func(p *simdev.Profile) { p.Rings = simdev.IRDMA().Rings }, Caps{SendDepth: 47, RecvDepth: 16, Inline: 48}},
 		"no inline data":            {func(p *simdev.Profile) { p.Inline = 0 }, Caps{SendDepth: 32, RecvDepth: 16}},
 		"one budget for both":       {func(p *simdev.Profile) { p.SharedBudget, p.MaxQPWR = true, 32 }, Caps{SendDepth: 32, RecvDepth: 16}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := simdev.IRDMA()
+			p.Rings = simdev.Rings{}
 			c.change(&p)
 			simulate(t, p, simdev.CXGB4(), func(r *rig) {
 				client, server := r.connect()
@@ -69,7 +73,7 @@ func TestADeviceThatRefusesEverythingIsNotPestered(t *testing.T) {
 
 		r.clientSim.Fail("NewQP", nil, 0)
 		time.Sleep(reprobeAfter + 1)
-		assert.Equal(r, sendDepth, r.mustLone().Caps().SendDepth)
+		assert.Equal(r, leanSendDepth, r.mustLone().Caps().SendDepth)
 	})
 }
 

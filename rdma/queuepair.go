@@ -139,6 +139,7 @@ func (q *QueuePair) Explain(c Completion) error {
 	if q.isZero() {
 		return zeroError(q)
 	}
+	q.suspectInline(c)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if c.Status == verbs.Flushed && q.failure != nil {

@@ -5,8 +5,12 @@ import (
 	"math/bits"
 	"unsafe"
 
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/verbs"
 )
+
+// hugePage is the size of a transparent huge page on hosts with pages of 4 KiB.
+const hugePage = 2 << 20
 
 // A region is mapped, registered memory that is counted in the budget.
 type region struct {
@@ -15,6 +19,28 @@ type region struct {
 	raw     verbs.Region
 	loan    bool
 	inPlace bool // The mapping belongs to a Memory, and outlives the region.
+}
+
+// relaxed is for memory that is read only after a completion, and whose bytes the device
+// writes at most once between two. It lets the host's PCIe bridges reorder the writes,
+// which some need to reach the card's bandwidth. A window is not such memory: one Put may
+// overwrite another, and the application may watch its bytes.
+const relaxed = verbs.RelaxedOrdering
+
+// register drops relaxed from access where the libraries or the kernel refuse it.
+func (d *device) register(mem []byte, access verbs.Access) (verbs.Region, error) {
+	if access&relaxed == 0 || d.lacks(card.RelaxedOrdering) {
+		return d.raw.Register(mem, access&^relaxed)
+	}
+	raw, refusal := d.raw.Register(mem, access)
+	if !isUnsupported(refusal) {
+		return raw, refusal
+	}
+	raw, err := d.raw.Register(mem, access&^relaxed)
+	if err == nil {
+		d.giveUp(card.RelaxedOrdering, "register memory with relaxed ordering", refusal)
+	}
+	return raw, err
 }
 
 // pin maps and registers between least and most bytes: the largest power of two that
@@ -39,7 +65,7 @@ func (b *budget) pin(dev *device, least, most int, access verbs.Access, loan boo
 		var err error
 		r.mem, err = mapMemory(n)
 		if err == nil {
-			r.raw, err = dev.raw.Register(r.mem, access)
+			r.raw, err = dev.register(r.mem, access)
 			if err == nil {
 				dev.retain()
 				b.add(int64(n), loan)
@@ -73,7 +99,7 @@ func (b *budget) pinInPlace(dev *device, mem []byte, access verbs.Access) (regio
 	}
 	b.add(need, true)
 	b.mu.Unlock()
-	raw, err := dev.raw.Register(mem, access)
+	raw, err := dev.register(mem, access)
 	b.mu.Lock()
 	if err != nil {
 		b.add(-need, true)

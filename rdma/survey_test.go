@@ -110,7 +110,7 @@ func TestDialsWaitForASlowProbeInVirtualTime(t *testing.T) {
 			})
 		}
 		crowd.Wait()
-		assert.Equal(r, 11*time.Millisecond, time.Since(began))
+		assert.Equal(r, 15*time.Millisecond, time.Since(began), "each device makes three for sizes, two for trials, and ten")
 	})
 }
 
@@ -174,8 +174,8 @@ func TestListenerKeepsItsAddressesThroughAShortage(t *testing.T) {
 func TestQueuesThatAPassingFaultShortenedGrowBack(t *testing.T) {
 	simulate(t, simdev.QedrIWARP(), simdev.QedrIWARP(), func(r *rig) {
 		r.clientSim.Fail("NewCQ", syscall.EMFILE, 1)
-		require.Less(r, r.mustLone().Caps().SendDepth, sendDepth)
+		require.Less(r, r.mustLone().Caps().SendDepth, leanSendDepth)
 		time.Sleep(reprobeAfter + 1)
-		assert.Equal(r, sendDepth, r.mustLone().Caps().SendDepth)
+		assert.Equal(r, leanSendDepth, r.mustLone().Caps().SendDepth)
 	})
 }

@@ -21,7 +21,11 @@ func (q *QueuePair) Expose(least, most int) (*Target, error) {
 	if q.isZero() {
 		return nil, zeroError(q)
 	}
-	return q.newTarget(verbs.RemoteWrite, q.dev.attr.Type2Windows, func(b *budget, access verbs.Access) (region, error) {
+	return q.expose(least, most, 0)
+}
+
+func (q *QueuePair) expose(least, most int, ordering verbs.Access) (*Target, error) {
+	return q.newTarget(verbs.RemoteWrite|ordering, q.dev.hasWindows(), func(b *budget, access verbs.Access) (region, error) {
 		return b.pinShare(q.dev, least, most, access)
 	})
 }
@@ -42,11 +46,15 @@ func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, er
 	if write {
 		rights |= verbs.RemoteWrite
 	}
+	return q.grant(m, part, rights)
+}
+
+func (q *QueuePair) grant(m *Memory, part []byte, rights verbs.Access) (*Target, error) {
 	if !m.pinnableBy(q) {
 		return nil, ErrNoLoan
 	}
 	// The kernel needs write access to any pages that a memory window may be bound over.
-	return q.newTarget(rights, q.dev.attr.Type2Windows && !m.readOnly, func(b *budget, access verbs.Access) (region, error) {
+	return q.newTarget(rights, q.dev.hasWindows() && !m.readOnly, func(b *budget, access verbs.Access) (region, error) {
 		return b.pinInPlace(q.dev, part, access)
 	})
 }
@@ -64,7 +72,7 @@ func (q *QueuePair) Landing(least, most int) (*Target, error) {
 		rights = verbs.RemoteWrite
 	}
 	return q.newTarget(rights, false, func(b *budget, access verbs.Access) (region, error) {
-		return b.pinShare(q.dev, least, most, access|verbs.LocalWrite)
+		return b.pinShare(q.dev, least, most, access|verbs.LocalWrite|relaxed)
 	})
 }
 
@@ -74,10 +82,11 @@ func (b *budget) pinShare(dev *device, least, most int, access verbs.Access) (re
 	return b.pin(dev, least, int(min(int64(most), share)), access, true)
 }
 
+// newTarget opens the memory that pin returns. rights may include relaxed.
 func (q *QueuePair) newTarget(rights verbs.Access, useMW bool, pin func(*budget, verbs.Access) (region, error)) (*Target, error) {
-	t, access := &Target{rights: rights}, rights
+	t, access := &Target{rights: rights &^ relaxed}, rights
 	if useMW {
-		access = verbs.WindowBind
+		access = verbs.WindowBind | rights&relaxed
 	}
 	if useMW || rights&verbs.RemoteWrite != 0 {
 		access |= verbs.LocalWrite
@@ -93,15 +102,18 @@ func (q *QueuePair) newTarget(rights verbs.Access, useMW bool, pin func(*budget,
 	}
 
 	t.key = t.raw.RKey()
-	if useMW {
-		t.mw, err = q.dev.raw.NewWindow()
-		if err != nil {
-			t.mw = nil
-			t.Close()
-			return nil, opError("allocate a memory window", q.dev.name, err)
-		}
+	if !useMW {
+		return t, nil
 	}
-	return t, nil
+	t.mw, err = q.dev.newWindow()
+	if t.mw != nil {
+		return t, nil
+	}
+	t.Close()
+	if err != nil {
+		return nil, err
+	}
+	return q.newTarget(rights, false, pin)
 }
 
 // NeedsBind reports whether t is reached through a memory window.

@@ -36,6 +36,13 @@ type Opener func(m Mapping, bytes []byte, read, write bool) (Target, error)
 // Keys are the keys that one link's peer holds.
 type Keys struct {
 	Open Opener
+
+	// OpenForMessage, if set, takes Open's place for a message's key. The peer writes
+	// each byte once and then says so, so the order of its writes does not matter.
+	OpenForMessage Opener
+
+	Refused func(error) // If set, it hears why a key could not be opened.
+
 	held []*Key
 }
 
@@ -96,12 +103,19 @@ func (k *Keys) open(p Part, read, write, reusable bool) *Key {
 	if p.block.mapping == nil {
 		return nil
 	}
-	target, err := k.Open(p.block.mapping, p.Bytes, read, write)
+	open := k.Open
+	if reusable && k.OpenForMessage != nil {
+		open = k.OpenForMessage
+	}
+	target, err := open(p.block.mapping, p.Bytes, read, write)
 	if err != nil && k.Reusable() {
 		k.Age(0)
-		target, err = k.Open(p.block.mapping, p.Bytes, read, write)
+		target, err = open(p.block.mapping, p.Bytes, read, write)
 	}
 	if err != nil {
+		if k.Refused != nil {
+			k.Refused(err)
+		}
 		return nil // Copying does the same, whatever the cause.
 	}
 	key := &Key{Target: target, holder: k, part: p, reusable: reusable}

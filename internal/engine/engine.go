@@ -4,6 +4,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/link/tcp"
@@ -47,6 +48,9 @@ type Config struct {
 	// Vanished, which may be nil, reports whether the peer's host has ignored the
 	// socket for too long.
 	Vanished func() bool
+
+	// Degraded, which may be nil, is [link.Conn.Degraded].
+	Degraded func(card.Feature, error)
 
 	// Kernel is under the socket. If it is nil, Close sends no tail.
 	Kernel tcp.Kernel
@@ -120,7 +124,7 @@ func New(cfg Config) *Engine {
 	e.backgroundPoller, e.socketWriter = e.pollInBackground, e.writeSocket
 	e.shared = link.Conn{
 		Stream: e.stream, Due: &e.due, Counters: &e.stats.Counters, Locked: e.locked,
-		Features: cfg.Features, EagerLimit: cfg.EagerLimit, Strict: cfg.Strict,
+		Features: cfg.Features, EagerLimit: cfg.EagerLimit, Strict: cfg.Strict, Degraded: cfg.Degraded,
 	}
 	if cfg.Messages == nil {
 		e.Bytes = newBytes(e)

@@ -3,6 +3,7 @@ package link
 import (
 	"net/netip"
 
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/stream"
@@ -98,6 +99,10 @@ type Conn struct {
 	// TransferDone reports the end of the oldest transfer of [RemoteMemory]. If the
 	// bytes of a Get are not in its destination yet, they are in fetched.
 	TransferDone func(fetched []byte)
+
+	// Degraded, if set, hears that the link carries on without a feature, and why. It is
+	// called under the engine's lock.
+	Degraded func(card.Feature, error)
 }
 
 // A Port is one end of a polled link, as conn.Info describes it to the application.

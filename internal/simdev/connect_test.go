@@ -161,7 +161,10 @@ func TestWhatEachDeviceGrants(t *testing.T) {
 		verbs.QPCaps
 		error
 	}{
-		"mlx5":       {QPCaps: verbs.QPCaps{SendDepth: 8, RecvDepth: 4, Inline: 92}},
+		"mlx5":       {QPCaps: verbs.QPCaps{SendDepth: 6, RecvDepth: 4, Inline: 124}},
+		"bnxt_re":    {QPCaps: verbs.QPCaps{SendDepth: 5, RecvDepth: 3, Inline: 64}},
+		"mana":       {QPCaps: verbs.QPCaps{SendDepth: 5, RecvDepth: 3, Inline: 64}},
+		"hfi1":       {QPCaps: verbs.QPCaps{SendDepth: 5, RecvDepth: 3}},
 		"qedr_roce":  {QPCaps: verbs.QPCaps{SendDepth: 5, RecvDepth: 3, Inline: 256}},
 		"qedr_iwarp": {QPCaps: verbs.QPCaps{SendDepth: 5, RecvDepth: 3, Inline: 128}},
 		"qib":        {QPCaps: verbs.QPCaps{SendDepth: 5, RecvDepth: 3}},

@@ -47,8 +47,15 @@ func (d *device) NewCQ(depth int, tag uint64) (verbs.CQ, error) {
 	if depth < 1 || depth > a.MaxCQE {
 		return nil, syscall.EINVAL
 	}
-	pinned := wholePages(0, depth*a.CQEBytes)
-	if depth > cmp.Or(a.GrantedCQE, a.MaxCQE) || !a.host.pin(pinned) {
+	if depth > cmp.Or(a.GrantedCQE, a.MaxCQE) {
+		return nil, a.CQErrno
+	}
+	bytes := 0
+	if a.Rings.cq != nil {
+		bytes = a.Rings.cq(depth)
+	}
+	pinned, ok := d.pinRing(bytes)
+	if !ok {
 		return nil, a.CQErrno
 	}
 	c := &cq{handle: handle{f: d.f}, d: d, tag: tag, depth: depth, pinned: pinned}
@@ -175,8 +182,7 @@ func (c *cq) Close() error {
 	c.closed, c.entries = true, fifo.Queue[entry]{}
 	c.ready.Broadcast()
 	c.d.children--
-	live := &c.d.a.host.live
-	live.CQs--
-	live.Pinned -= c.pinned
+	c.d.a.host.live.CQs--
+	c.d.unpinRing(c.pinned)
 	return c.d.teardownError()
 }

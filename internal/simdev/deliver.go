@@ -34,7 +34,7 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 			return verbs.RemoteInvalidRequest, true
 		}
 	}
-	r.onWire = true
+	r.onWire = !q.loopsBack()
 	if !p.gotPacket && p.attr.State == verbs.StateRTR {
 		p.d.raise(verbs.EventCommEstablished, p.tag)
 	}
@@ -47,7 +47,7 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 
 // reach returns the queue pair that would hear q now and could answer, or nil.
 func (q *qp) reach() *qp {
-	if q.f.path != pathOpen {
+	if q.loopsBack() && q.d.a.NoLoopback || !q.loopsBack() && q.f.path != pathOpen {
 		return nil
 	}
 	if q.peer == nil && !q.d.a.IWARP {

@@ -38,6 +38,8 @@ type device struct {
 	children int
 	events   fifo.Queue[verbs.Event]
 	ready    sync.Cond
+
+	doorbellBytes int
 }
 
 // Open implements [verbs.Driver].
@@ -91,7 +93,7 @@ func (d *device) Attr() (verbs.DeviceAttr, error) {
 	a := d.a
 	return verbs.DeviceAttr{
 		IWARP: a.IWARP, Ports: 1, MaxQPWR: a.MaxQPWR, MaxCQE: a.MaxCQE,
-		MaxReadsIn: a.MaxReadsIn, MaxReadsOut: a.MaxReadsOut, Type2Windows: a.Windows,
+		MaxReadsIn: a.MaxReadsIn, MaxReadsOut: a.MaxReadsOut, Type2Windows: a.Windows || a.ClaimsWindows,
 	}, nil
 }
 

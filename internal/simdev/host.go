@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"slices"
 	"syscall"
 
@@ -21,6 +22,9 @@ type Host struct {
 
 	lockLimit, cgroupLimit, pinnedElsewhere int64
 
+	pageSize      int64
+	doorbellPages int64 // These bytes are pinned besides those of live.
+
 	ports    map[uint16][]*id
 	nextPort uint16
 
@@ -34,7 +38,9 @@ var _ verbs.Driver = (*Host)(nil)
 type Live struct {
 	Devices, CMs, IDs, CQs, QPs, Regions, Windows int
 
-	Pinned int64 // Pinned counts the bytes that those objects pin.
+	Relaxed int // Relaxed counts those of Regions that have relaxed ordering.
+
+	Pinned int64 // Pinned counts the bytes that those objects pin, apart from shared doorbell pages.
 }
 
 // NewHost adds a host with a device for each profile, and no memory limits. A
@@ -45,7 +51,7 @@ func (f *Fabric) NewHost(profiles ...Profile) *Host {
 	f.hosts++
 	h := &Host{
 		f: f, number: f.hosts,
-		lockLimit: verbs.Unlimited, cgroupLimit: verbs.Unlimited,
+		lockLimit: verbs.Unlimited, cgroupLimit: verbs.Unlimited, pageSize: int64(os.Getpagesize()),
 		ports: make(map[uint16][]*id),
 	}
 	seen := make(map[string]int)

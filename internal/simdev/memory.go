@@ -2,7 +2,6 @@ package simdev
 
 import (
 	"fmt"
-	"os"
 	"syscall"
 	"time"
 	"unsafe"
@@ -20,6 +19,10 @@ func (h *Host) SetCgroupLimit(bytes int64) { h.set(&h.cgroupLimit, bytes) }
 // PinElsewhere sets how much other libraries of the process have pinned.
 func (h *Host) PinElsewhere(bytes int64) { h.set(&h.pinnedElsewhere, bytes) }
 
+// SetPageSize sets the unit in which the host's kernel counts pinned memory. Call it
+// before anything is pinned.
+func (h *Host) SetPageSize(bytes int64) { h.set(&h.pageSize, bytes) }
+
 func (h *Host) set(field *int64, bytes int64) {
 	h.f.mu.Lock()
 	defer h.f.unlock()
@@ -30,12 +33,14 @@ func (h *Host) set(field *int64, bytes int64) {
 func (h *Host) Memory() verbs.Memory {
 	h.f.mu.Lock()
 	defer h.f.unlock()
-	return verbs.Memory{LockLimit: h.lockLimit, Cgroup: h.cgroupLimit, Pinned: h.live.Pinned + h.pinnedElsewhere}
+	return verbs.Memory{LockLimit: h.lockLimit, Cgroup: h.cgroupLimit, Pinned: h.pinned()}
 }
+
+func (h *Host) pinned() int64 { return h.live.Pinned + h.doorbellPages + h.pinnedElsewhere }
 
 // pin charges bytes to the lock limit, if they fit.
 func (h *Host) pin(bytes int64) bool {
-	if bytes > 0 && h.live.Pinned+h.pinnedElsewhere+bytes > h.lockLimit {
+	if bytes > 0 && h.pinned()+bytes > h.lockLimit {
 		return false
 	}
 	h.live.Pinned += bytes
@@ -43,8 +48,8 @@ func (h *Host) pin(bytes int64) bool {
 }
 
 // wholePages is the size of the pages that size bytes at addr touch.
-func wholePages(addr uint64, size int) int64 {
-	page := uint64(os.Getpagesize())
+func (h *Host) wholePages(addr uint64, size int) int64 {
+	page := uint64(h.pageSize)
 	return int64((addr%page + uint64(size) + page - 1) / page * page)
 }
 
@@ -115,15 +120,20 @@ func (d *device) Register(mem []byte, access verbs.Access) (verbs.Region, error)
 		return nil, d.misuse(d, syscall.EINVAL, "Register of no bytes")
 	case access&(verbs.RemoteWrite|verbs.LocalWrite) == verbs.RemoteWrite:
 		return nil, d.misuse(d, syscall.EINVAL, "Register with RemoteWrite but not LocalWrite")
+	case access&verbs.RelaxedOrdering != 0 && d.a.RefusesRelaxed:
+		return nil, syscall.EINVAL
 	case h.lockLimit == 0:
 		return nil, syscall.EPERM
-	case d.a.keys.full(d.a.MaxKeys) || !h.pin(wholePages(base, len(mem))):
+	case d.a.keys.full(d.a.MaxKeys) || !h.pin(h.wholePages(base, len(mem))):
 		return nil, syscall.ENOMEM
 	}
 	r := &region{handle: handle{f: d.f}, d: d, mem: mem, base: base, access: access}
 	r.key = d.a.keys.add(r, nil)
 	d.children++
 	h.live.Regions++
+	if access&verbs.RelaxedOrdering != 0 {
+		h.live.Relaxed++
+	}
 	return r, nil
 }
 
@@ -164,7 +174,10 @@ func (r *region) Close() error {
 	r.d.children--
 	live := &r.d.a.host.live
 	live.Regions--
-	live.Pinned -= wholePages(r.base, len(r.mem))
+	if r.access&verbs.RelaxedOrdering != 0 {
+		live.Relaxed--
+	}
+	live.Pinned -= r.d.a.host.wholePages(r.base, len(r.mem))
 	r.mem = nil
 	return r.d.teardownError()
 }

@@ -101,9 +101,12 @@ func (q *qp) postSend(s *verbs.Send, inline []byte) error {
 		}
 	}
 	r := q.enqueue(s)
-	if isInline {
+	switch {
+	case isInline && q.d.a.IgnoresInline:
+		r.status = verbs.LocalProtectionError
+	case isInline:
 		r.data = inline[s.Addr:][:s.Len]
-	} else if s.Len > 0 {
+	case s.Len > 0:
 		q.attach(r)
 	}
 	switch {
@@ -151,6 +154,9 @@ func (q *qp) enqueue(s *verbs.Send) *request {
 	r := q.sends.Add()
 	r.Send, r.seq = *s, q.posted
 
+	if q.loopsBack() {
+		return r
+	}
 	f := q.f
 	f.requests++
 	if f.requests == f.breakAt {
@@ -191,7 +197,7 @@ func (q *qp) start(r *request) {
 		q.flush()
 		return
 	}
-	if f := q.f; f.paced && r.Op != opBind {
+	if f := q.f; f.paced && r.Op != opBind && !q.loopsBack() {
 		size := r.Len
 		if r.Op == verbs.OpRead {
 			size = 0

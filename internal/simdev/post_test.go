@@ -28,7 +28,10 @@ func TestSendSlotsFreeOnlyWhenALaterCompletionIsPolled(t *testing.T) {
 	eachRC(t, func(r *rig, p Profile) {
 		quiet, signalled := r.a.write(0, 0, 0), r.a.write(0, 0, 0)
 		quiet.Flags = 0
-		r.a.post(quiet, signalled, quiet, quiet)
+		r.a.post(quiet, signalled)
+		for range r.a.qp.Caps().SendDepth - 2 {
+			r.a.post(quiet)
+		}
 		require.Equal(r, p.PostErrno, r.a.try(quiet), "all were delivered, but none polled")
 
 		r.a.polls(verbs.Success)

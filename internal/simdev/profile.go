@@ -1,9 +1,6 @@
 package simdev
 
-import (
-	"math/bits"
-	"syscall"
-)
+import "syscall"
 
 // A Profile describes a kind of device. Start from one of [Profiles] and change
 // what the test is about.
@@ -37,13 +34,16 @@ type Profile struct {
 	Inline       int
 	ClampsInline bool // A request above Inline is lowered, not refused.
 	FixedInline  bool // The device reports Inline, whatever was asked.
-	RoundsCaps   bool // Rings become powers of two, and inline data fills its last block.
 	SharedBudget bool // Inline data takes room from the send queue's depth.
 
-	// Each ring entry costs this much locked memory. Zero leaves a ring uncharged.
-	CQEBytes  int
-	SendBytes int
-	RecvBytes int
+	Rings Rings
+
+	// These are the ways in which a device lacks what it claims or is expected to have.
+	ClaimsWindows  bool // It reports windows even without Windows, and NewWindow then fails.
+	RefusesBinds   bool // It allocates windows, and Bind fails with EINVAL.
+	IgnoresInline  bool // An inline request is taken for one with a bad key.
+	RefusesRelaxed bool // Register fails with EINVAL for relaxed ordering, as under an old libibverbs.
+	NoLoopback     bool // What a queue pair sends to itself is lost.
 
 	CQErrno   syscall.Errno // It says that a completion queue could not be pinned or made.
 	QPErrno   syscall.Errno // It says that a queue pair could not be pinned or made.
@@ -68,7 +68,7 @@ const (
 
 // Profiles returns one of each kind of device.
 func Profiles() []Profile {
-	return []Profile{MLX5(), QedrRoCE(), QedrIWARP(), QIB(), IRDMA(), CXGB4(), EFA()}
+	return []Profile{MLX5(), QedrRoCE(), QedrIWARP(), QIB(), IRDMA(), CXGB4(), BnxtRE(), MANA(), HFI1(), EFA()}
 }
 
 // generic holds plausible values for whatever a device's own profile leaves out.
@@ -77,7 +77,6 @@ func generic(name string) Profile {
 		Name: name, MTU: 4096, MaxMessage: 1 << 30,
 		MaxQPWR: 1 << 15, MaxCQE: 1<<22 - 1, MaxKeys: 1 << 22,
 		MaxReadsIn: 16, MaxReadsOut: 16,
-		CQEBytes: 64, SendBytes: 64, RecvBytes: 16,
 		CQErrno: syscall.ENOMEM, QPErrno: syscall.ENOMEM,
 		CapsErrno: syscall.EINVAL, PostErrno: syscall.ENOMEM,
 	}
@@ -86,7 +85,7 @@ func generic(name string) Profile {
 // MLX5 is a ConnectX card speaking RoCE.
 func MLX5() Profile {
 	p := generic("mlx5")
-	p.Inline, p.RoundsCaps, p.SharedBudget = 988, true, true
+	p.Inline, p.Rings, p.SharedBudget = 828, mlx5Rings(), true
 	p.Windows = true
 	p.RemovalFlushes, p.RemovalIsFatal = true, true
 	return p
@@ -98,7 +97,7 @@ func QedrRoCE() Profile {
 	p.Inline, p.FixedInline = 256, true
 	p.LowersMTU = true
 	p.MaxCQE, p.MaxReadsIn, p.MaxReadsOut = 1<<23-1, 32, 32
-	p.CQEBytes = 32
+	p.Rings = qedrRings()
 	p.CQErrno, p.QPErrno = syscall.EINVAL, syscall.EFAULT
 	p.Leftovers = Dangling
 	return p
@@ -118,7 +117,6 @@ func QIB() Profile {
 	p.InfiniBand, p.MTU = true, 2048
 	p.ClampsInline = true
 	p.MaxQPWR, p.MaxCQE, p.MaxKeys = 1<<14-1, 0x2ffff, 1<<16
-	p.CQEBytes, p.SendBytes, p.RecvBytes = 0, 0, 0
 	p.Leftovers = Kept
 	return p
 }
@@ -129,12 +127,12 @@ func IRDMA() Profile {
 	p.IWARP, p.MTU, p.Inline = true, 1024, 48
 	p.MaxQPWR, p.MaxCQE = 4063, 1<<20-1
 	p.MaxReadsIn, p.MaxReadsOut = 63, 127
-	p.CQEBytes, p.RecvBytes = 32, 32
+	p.Rings = irdmaRings()
 	p.RemovalFlushes = true
 	return p
 }
 
-// CXGB4 is a Chelsio card, which speaks iWARP.
+// CXGB4 is a Chelsio card, which speaks iWARP. The kernel allocates its rings.
 func CXGB4() Profile {
 	p := generic("cxgb4")
 	p.IWARP, p.Inline, p.FixedInline = true, 280, true
@@ -145,6 +143,33 @@ func CXGB4() Profile {
 	return p
 }
 
+// BnxtRE is a Broadcom NetXtreme-E card. Its driver reports memory windows, and its
+// provider has none.
+func BnxtRE() Profile {
+	p := generic("bnxt_re")
+	p.Inline, p.Rings, p.ClaimsWindows = 96, bnxtRings(), true
+	p.MaxReadsIn, p.MaxReadsOut = 126, 126
+	p.CQErrno = syscall.EINVAL
+	p.RemovalFlushes = true
+	return p
+}
+
+// MANA is Azure's adapter. It grants whatever inline size is asked for, and never
+// looks at the flag.
+func MANA() Profile {
+	p := generic("mana")
+	p.Inline, p.IgnoresInline, p.Rings = 1<<30, true, manaRings()
+	return p
+}
+
+// HFI1 is an Omni-Path card. Like qib it is built on rdmavt, so its verbs and its
+// rings are in the kernel, and it has no inline data.
+func HFI1() Profile {
+	p := QIB()
+	p.Name, p.MTU = "hfi1", 4096
+	return p
+}
+
 // EFA is Amazon's adapter, which is listed as a device but has no RC.
 func EFA() Profile {
 	p := generic("efa")
@@ -152,14 +177,12 @@ func EFA() Profile {
 	return p
 }
 
-// A send queue is made of blocks, and inline data follows a request's header.
+// Under SharedBudget a send queue is made of blocks, and inline data follows a request's header.
 const (
 	blockBytes  = 64
 	headerBytes = 36
 )
 
 func blocks(inline int) int { return (headerBytes + inline + blockBytes - 1) / blockBytes }
-
-func powerOfTwo(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
 func (p *Profile) roce() bool { return !p.IWARP && !p.InfiniBand }

@@ -56,12 +56,12 @@ func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, er
 	if a.NoRC {
 		return nil, syscall.EOPNOTSUPP
 	}
-	caps, ok := a.actualCaps(want)
+	caps, buffers, ok := a.actualCaps(want)
 	if !ok {
 		return nil, a.CapsErrno
 	}
-	pinned := a.ringBytes(caps)
-	if !a.host.pin(pinned) {
+	pinned, ok := d.pinRing(buffers...)
+	if !ok {
 		return nil, a.QPErrno
 	}
 	q := &qp{handle: handle{f: d.f}, d: d, cq: c, tag: tag, num: d.f.nextSerial(), caps: caps, pinned: pinned}
@@ -72,33 +72,24 @@ func (d *device) NewQP(on verbs.CQ, want verbs.QPCaps, tag uint64) (verbs.QP, er
 	return q, nil
 }
 
-// actualCaps returns the sizes that the provider reports, if it accepts the request.
-func (p *Profile) actualCaps(caps verbs.QPCaps) (verbs.QPCaps, bool) {
+// actualCaps returns the sizes that the provider reports and the buffers that it pins,
+// if it accepts the request.
+func (p *Profile) actualCaps(caps verbs.QPCaps) (_ verbs.QPCaps, buffers []int, ok bool) {
 	depth := cmp.Or(p.GrantedQPWR, p.MaxQPWR)
 	if min(caps.SendDepth, caps.RecvDepth, caps.Inline) < 0 || max(caps.SendDepth, caps.RecvDepth) > depth {
-		return caps, false
+		return caps, nil, false
 	}
 	if caps.Inline > p.Inline && !p.ClampsInline {
-		return caps, false
+		return caps, nil, false
 	}
-	if p.RoundsCaps {
-		size := blocks(caps.Inline)
-		caps.SendDepth = min(powerOfTwo(caps.SendDepth*size)/size, depth)
-		caps.RecvDepth = min(powerOfTwo(caps.RecvDepth), depth)
-		caps.Inline = blocks(caps.Inline)*blockBytes - headerBytes
+	if p.Rings.qp != nil {
+		caps, buffers = p.Rings.qp(caps)
+		caps.SendDepth, caps.RecvDepth = min(caps.SendDepth, depth), min(caps.RecvDepth, depth)
 	}
 	if p.FixedInline || caps.Inline > p.Inline {
 		caps.Inline = p.Inline
 	}
-	return caps, !p.SharedBudget || caps.SendDepth*blocks(caps.Inline) <= p.MaxQPWR
-}
-
-func (p *Profile) ringBytes(caps verbs.QPCaps) int64 {
-	send := caps.SendDepth * p.SendBytes
-	if p.SharedBudget {
-		send *= blocks(caps.Inline)
-	}
-	return wholePages(0, send) + wholePages(0, caps.RecvDepth*p.RecvBytes)
+	return caps, buffers, !p.SharedBudget || caps.SendDepth*blocks(caps.Inline) <= p.MaxQPWR
 }
 
 func (q *qp) String() string     { return fmt.Sprintf("%v QP %d", q.d, q.num) }
@@ -116,6 +107,9 @@ func (q *qp) Query() (verbs.QPAttr, error) {
 	}
 	return q.attr, nil
 }
+
+// loopsBack reports whether q is connected to itself, so that it has no use for the fabric.
+func (q *qp) loopsBack() bool { return q.attr.DestQP == q.num }
 
 func (q *qp) dead() bool { return q.attr.State == verbs.StateError }
 
@@ -192,6 +186,6 @@ func (q *qp) Close() error {
 	delete(a.qps, q.num)
 	q.d.children--
 	a.host.live.QPs--
-	a.host.live.Pinned -= q.pinned
+	q.d.unpinRing(q.pinned)
 	return q.d.teardownError()
 }

@@ -54,6 +54,9 @@ func (q *qp) Bind(id uint64, win verbs.Window, reg verbs.Region, access verbs.Ac
 	if w == nil || r == nil || w.closed || r.closed || w.d != q.d || r.d != q.d {
 		return 0, q.misuse(q, syscall.EINVAL, "Bind of a window or region that is closed or another device's")
 	}
+	if q.d.a.RefusesBinds {
+		return 0, syscall.EINVAL
+	}
 	if err := q.admitSend(); err != nil {
 		return 0, err
 	}

@@ -28,6 +28,7 @@ var goConstants = map[string]int{
 	"IBV_ACCESS_REMOTE_WRITE":        int(RemoteWrite),
 	"IBV_ACCESS_REMOTE_READ":         int(RemoteRead),
 	"IBV_ACCESS_MW_BIND":             int(WindowBind),
+	"IBV_ACCESS_RELAXED_ORDERING":    int(RelaxedOrdering),
 	"IBV_EVENT_CQ_ERR":               int(EventCQError),
 	"IBV_EVENT_QP_FATAL":             int(EventQPFatal),
 	"IBV_EVENT_QP_REQ_ERR":           int(EventQPRequestError),

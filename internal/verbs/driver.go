@@ -161,6 +161,10 @@ const (
 	RemoteWrite Access = 1 << 1
 	RemoteRead  Access = 1 << 2
 	WindowBind  Access = 1 << 4
+
+	// RelaxedOrdering lets the device's writes reach memory in any order. A completion
+	// still comes after all that went before it.
+	RelaxedOrdering Access = 1 << 20
 )
 
 // A Region is registered memory, addressed by its virtual addresses.

@@ -61,7 +61,7 @@ func far(t *testing.T, cfg conn.Config) *rig.Rig {
 // scarce is RDMA with almost no memory to lend.
 func scarce(t *testing.T, cfg conn.Config) *rig.Rig {
 	cfg.MaxPinned = 64 * KiB
-	return rig.Simulated(rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.CQEBytes, p.SendBytes, p.RecvBytes = 0, 0, 0 }))(t, cfg)
+	return rig.Simulated(rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.Rings = simdev.Rings{} }))(t, cfg)
 }
 
 // spinning is RDMA on which every blocked call polls. The other media have the

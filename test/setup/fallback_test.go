@@ -88,8 +88,9 @@ func TestFallbackSaysWhy(t *testing.T) {
 func TestRequireRDMAOnOneEndRefusesBoth(t *testing.T) {
 	mlx5 := rig.Devices(simdev.MLX5())
 	r := rig.SimulateHosts(t, mlx5, mlx5, conn.Config{}, rig.Strict)
-	r.Client.Sim.Fail("Modify RTR", syscall.EINVAL, 1)
+	r.Client.Sim.Fail("Modify RTR", syscall.EINVAL, -1)
 	_, err := r.Client.Dial(r.Address())
+	r.Client.Sim.Fail("Modify RTR", nil, 0)
 	assert.ErrorIs(t, err, syscall.EINVAL)
 	assert.ErrorContains(t, err, "the peer requires RDMA")
 

@@ -63,7 +63,7 @@ func TestPinnedIsWhatTheDeviceHolds(t *testing.T) {
 	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
 	r.Pair()
 	assert.Positive(t, r.Client.Stats().Pinned)
-	assert.Equal(t, r.Client.Sim.Memory().Pinned, r.Client.Stats().Pinned)
+	assert.Equal(t, r.Client.Sim.Live().Pinned, r.Client.Stats().Pinned)
 }
 
 func TestStatsCountCreditStalls(t *testing.T) {

@@ -1,6 +1,9 @@
 package rc
 
-import "github.com/verbline/verbline/rdma"
+import (
+	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/rdma"
+)
 
 // The ring holds a few pieces, each long enough to amortise its request.
 const (
@@ -18,9 +21,13 @@ type bounceRing struct {
 }
 
 // open reports whether the ring has memory, or can get some.
-func (r *bounceRing) open(qp *rdma.QueuePair) bool {
+func (r *bounceRing) open(l *Link) bool {
 	if r.memory == nil && !r.refused {
-		r.memory, _ = qp.Landing(rdma.FloorSize, maxBounceRing) // The library can do the same.
+		var err error
+		r.memory, err = l.qp.Landing(rdma.FloorSize, maxBounceRing)
+		if err != nil {
+			l.degraded(card.Staging, err) // The library can do the same.
+		}
 		r.refused, r.taken, r.given = r.memory == nil, 0, 0
 	}
 	return r.memory != nil

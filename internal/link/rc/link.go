@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/verbline/verbline/eager"
+	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/wire"
@@ -68,7 +69,7 @@ func New(qp *rdma.QueuePair) (*Link, error) {
 	l := &Link{qp: qp, floor: floor, port: qp.Port(), credits: eager.NewCredits(floorSlots, frameSize)}
 	l.receives.init(qp, floor, &l.credits)
 	l.sends.init(qp, floor)
-	l.loans.keys.Open = l.openTarget
+	l.loans.keys = buffer.Keys{Open: l.openTarget, OpenForMessage: l.openRelaxed, Refused: l.keyRefused}
 	if err := qp.ExpectProof(); err != nil {
 		l.Discard()
 		return nil, err
@@ -108,6 +109,7 @@ func (l *Link) Attach(conn link.Conn) {
 		conn.Due.Mark(due.LinkFailed)
 		return
 	}
+	l.reportFaults()
 	l.inlineLimit = min(l.sends.inline-wire.HeaderSize, conn.EagerLimit)
 	conn.Stream.Out.PinnedSource = (*chunkSource)(l)
 	l.qp.OnFailure(func(err error) { conn.Locked(func() { l.recordFailure(err) }) })

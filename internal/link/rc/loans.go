@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/rdma"
 	"github.com/verbline/verbline/rendezvous"
 )
@@ -120,8 +121,9 @@ func (lo *loans) review(r *receives, pressed, heard bool) (kept bool) {
 // lendStaging answers an announcement. Without memory it declines, and the bytes
 // come eagerly.
 func (l *Link) lendStaging() rendezvous.Target {
-	t, err := l.qp.Expose(minStaging, 4*int(min(l.loans.waiting, maxStaging/4)))
+	t, err := hooks.ExposeRelaxed(l.qp, minStaging, 4*int(min(l.loans.waiting, maxStaging/4)))
 	if err != nil {
+		l.degraded(card.Staging, err)
 		return rendezvous.Target{}
 	}
 	l.loans.staging = t

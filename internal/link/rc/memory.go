@@ -2,6 +2,7 @@ package rc
 
 import (
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -23,15 +24,20 @@ func (m Mapper) Adopt(bytes []byte, readOnly bool) buffer.Mapping {
 	return m.Host.Adopt(bytes, readOnly)
 }
 
-// pin registers part's mapping with qp's device. It returns nil where that cannot be done.
-func pin(qp *rdma.QueuePair, part buffer.Part) *rdma.Pin {
+// pin registers part's mapping with the device. It returns nil where that cannot be done.
+func (l *Link) pin(part buffer.Part) *rdma.Pin {
 	memory, ok := part.Mapping().(*rdma.Memory)
 	if !ok {
 		return nil
 	}
-	registered, _ := qp.Pin(memory) // Copying does the same, whatever the cause.
+	registered, err := l.qp.Pin(memory)
+	if err != nil {
+		l.keyRefused(err)
+	}
 	return registered
 }
+
+func (l *Link) keyRefused(err error) { l.degraded(card.Keys, err) }
 
 // Keys implements [link.RemoteMemory].
 func (l *Link) Keys() *buffer.Keys { return &l.loans.keys }
@@ -39,7 +45,7 @@ func (l *Link) Keys() *buffer.Keys { return &l.loans.keys }
 // CanPin implements [link.RemoteMemory]. The registration lasts a second or two.
 // Holding it would keep a removed device open for as long as the peer takes to answer.
 func (l *Link) CanPin(part buffer.Part) bool {
-	registered := pin(l.qp, part)
+	registered := l.pin(part)
 	if registered != nil {
 		registered.Release()
 	}
@@ -74,7 +80,15 @@ func (l *Link) OpenForWindow(part buffer.Part, read, write bool) *buffer.Key {
 
 // openTarget is the link's [buffer.Opener].
 func (l *Link) openTarget(m buffer.Mapping, bytes []byte, read, write bool) (buffer.Target, error) {
-	target, err := l.qp.Grant(m.(*rdma.Memory), bytes, read, write)
+	return asTarget(l.qp.Grant(m.(*rdma.Memory), bytes, read, write))
+}
+
+// openRelaxed is its Opener for messages.
+func (l *Link) openRelaxed(m buffer.Mapping, bytes []byte, _, _ bool) (buffer.Target, error) {
+	return asTarget(hooks.GrantRelaxed(l.qp, m.(*rdma.Memory), bytes))
+}
+
+func asTarget(target *rdma.Target, err error) (buffer.Target, error) {
 	if err != nil {
 		return nil, err
 	}

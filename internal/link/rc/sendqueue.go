@@ -12,7 +12,9 @@ import (
 const (
 	maxRequests = 64 // The send queue is used this deep, if the device allows.
 	maxBatch    = 8  // One call to the device takes this many requests.
-	maxInline   = 128
+
+	// maxInline is the peer's smallest slot, which any frame may find.
+	maxInline = frameSize
 
 	// maxControl is the longest frame that carries no payload.
 	maxControl = wire.HeaderSize + 16

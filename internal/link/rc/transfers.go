@@ -63,13 +63,13 @@ func (l *Link) startTransfer(send rdma.Send, remote buffer.Remote, local []byte,
 	t := transfer{read: send.Op == rdma.OpRead}
 	n = min(len(local), maxWrite)
 	if part.Valid() && n > rdma.FloorSize && (!t.read || !l.sends.iwarp) {
-		t.pin = pin(l.qp, part)
+		t.pin = l.pin(part)
 	}
 	switch {
 	case t.pin != nil:
 		t.part = part.Retain()
 		send.Addr, send.LKey = t.pin.Locate(local)
-	case !ts.bounce.open(l.qp):
+	case !ts.bounce.open(l):
 		return 0, false
 	default:
 		t.bounced, send.Addr, send.LKey = ts.bounce.take(n)

@@ -147,7 +147,7 @@ func (l *Link) draftPayload() draft {
 	switch c, from := out.Next(); c.Route() {
 	case stream.Direct:
 		part, place := c.Place()
-		if registered := pin(l.qp, part); registered != nil {
+		if registered := l.pin(part); registered != nil {
 			return l.draftDirect(c, from, registered, place)
 		}
 		c.Unplace()
