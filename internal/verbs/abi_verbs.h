@@ -274,6 +274,7 @@ struct ibv_context {
 	struct ibv_context_ops ops;
 	int cmd_fd;
 	int async_fd;
+	int num_comp_vectors;
 	PREFIX;
 };
 

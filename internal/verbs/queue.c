@@ -99,12 +99,58 @@ static int take_event(struct vl_waiter *w)
 	return 0;
 }
 
+// take_events empties the channel, and returns the error that ended that.
+static int take_events(struct vl_waiter *w)
+{
+	int err;
+
+	do {
+		errno = 0;
+		err = take_event(w);
+	} while (!err);
+	return err;
+}
+
+// Until an event has been taken, qedr's provider arms the queue again at every
+// poll that finds something. A stream would then raise an interrupt for each
+// poll, and leave its event in the kernel's memory.
+int vl_poll_and_disarm(struct vl_waiter *w, struct vl_completion *out, size_t n)
+{
+	int got = vl_poll(w->cq, out, n);
+
+	if (got > 0 && w->armed)
+		take_events(w); // A failure comes again at the next wait.
+	return got;
+}
+
+// The last poll before qedr's event was taken may have raised one more.
+static int poll_or_arm_qedr(struct vl_waiter *w, struct vl_completion *out, size_t n)
+{
+	struct ibv_cq *cq = (struct ibv_cq *)w->cq;
+	int got = vl_poll_and_disarm(w, out, n), err;
+	if (got)
+		return got;
+
+	if ((err = take_events(w)) != EAGAIN)
+		return -err;
+	if (w->armed)
+		return 0; // The event is still to come.
+	errno = 0;
+	if ((err = cq->context->ops.req_notify_cq(cq, 0)))
+		return -vl_error(err);
+	w->armed = true;
+	return vl_poll_and_disarm(w, out, n);
+}
+
 // Every arm is paired with the taking of one event, so events cannot pile up.
 // The event is taken just before the next arm, and not on waking, which keeps a
 // system call from between a message and its reader. It cannot be left any
 // longer: mlx4 and mlx5 number each arm by the events taken so far.
 int vl_poll_or_arm(struct vl_waiter *w, struct vl_completion *out, size_t n)
 {
+	if (w->rearms)
+		return poll_or_arm_qedr(w, out, n);
+
 	struct ibv_cq *cq = (struct ibv_cq *)w->cq;
 	int got = vl_poll(w->cq, out, n), err;
 	if (got)

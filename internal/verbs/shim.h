@@ -76,6 +76,7 @@ struct vl_waiter {
 	uintptr_t cq;
 	uint32_t unacked; // This many events have been taken and not yet acknowledged.
 	bool armed;	  // The event that was last asked for has not been taken.
+	bool rearms;	  // The provider is qedr's; see vl_poll_and_disarm.
 };
 
 int vl_post(uintptr_t qp, const struct vl_recv *recvs, size_t nrecvs, const struct vl_send *sends,
@@ -84,6 +85,7 @@ int vl_post(uintptr_t qp, const struct vl_recv *recvs, size_t nrecvs, const stru
 // These return a count, or an error negated. After 0 from vl_poll_or_arm, the
 // next completion signals the channel's descriptor anew.
 int vl_poll(uintptr_t cq, struct vl_completion *out, size_t n);
+int vl_poll_and_disarm(struct vl_waiter *w, struct vl_completion *out, size_t n);
 int vl_poll_or_arm(struct vl_waiter *w, struct vl_completion *out, size_t n);
 
 // window.c

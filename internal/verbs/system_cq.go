@@ -16,9 +16,13 @@ import (
 	"unsafe"
 )
 
+// qlogicVendor made qedr. Some qib cards have its number too, and lose a little time by it.
+const qlogicVendor = 0x1077
+
 type completionQueue struct {
 	device string
 	cq     *C.struct_ibv_cq
+	vector int
 	waiter C.struct_vl_waiter
 	file   *os.File // It owns the completion channel's descriptor.
 	raw    syscall.RawConn
@@ -55,23 +59,30 @@ func (d *device) NewCQ(depth int, tag uint64) (CQ, error) {
 		_ = destroyChannel(channel)
 		return nil, err
 	}
-	cq, err := createCQ(d.context, depth, tag, channel)
+	vector := d.vectors.next()
+	cq, err := createCQ(d.context, depth, tag, channel, vector)
+	if err != nil && vector != 0 {
+		// mlx5 sets a vector up at its first use, and the host may have no interrupt to spare.
+		vector = 0
+		cq, err = createCQ(d.context, depth, tag, channel, vector)
+	}
 	if err != nil {
 		_ = file.Close()
 		_ = destroyChannel(channel)
 		return nil, err
 	}
-	q := &completionQueue{device: d.name, cq: cq, file: file, raw: raw}
+	q := &completionQueue{device: d.name, cq: cq, vector: vector, file: file, raw: raw}
 	q.waiter.cq = C.uintptr_t(uintptr(unsafe.Pointer(cq)))
+	q.waiter.rearms = C.bool(d.rearms)
 	q.callback = q.pollOrArm
 	return q, nil
 }
 
-func createCQ(context *C.struct_ibv_context, depth int, tag uint64, channel *C.struct_ibv_comp_channel) (*C.struct_ibv_cq, error) {
+func createCQ(context *C.struct_ibv_context, depth int, tag uint64, channel *C.struct_ibv_comp_channel, vector int) (*C.struct_ibv_cq, error) {
 	if depth > math.MaxInt32 {
 		return nil, syscall.EINVAL
 	}
-	cq, errno := C.ibv_create_cq(context, C.int(depth), C.uintptr_t(tag), channel, 0)
+	cq, errno := C.ibv_create_cq(context, C.int(depth), C.uintptr_t(tag), channel, C.int(vector))
 	if cq == nil {
 		return nil, failure(errno)
 	}
@@ -116,6 +127,9 @@ func (q *completionQueue) Close() error {
 func (q *completionQueue) Poll(out []Completion) (int, error) {
 	if q.cq == nil {
 		return 0, ErrClosed
+	}
+	if q.waiter.rearms {
+		return count(C.vl_poll_and_disarm(&q.waiter, completions(out), C.size_t(len(out))))
 	}
 	return count(C.vl_poll(q.waiter.cq, completions(out), C.size_t(len(out))))
 }

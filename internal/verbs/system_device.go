@@ -21,6 +21,8 @@ type device struct {
 	pd       *C.struct_ibv_pd
 	events   *eventSource
 	siwGuard *C.struct_ibv_cq
+	vectors  *vectors
+	rearms   bool // Its provider arms a completion queue again at each poll.
 }
 
 func openDevice(dev *C.struct_ibv_device) (Device, error) {
@@ -46,6 +48,7 @@ func (d *device) init() error {
 	if err != nil {
 		return err
 	}
+	d.vectors, d.rearms = newVectors(int(d.context.num_comp_vectors)), attr.vendor_id == qlogicVendor
 	if attr.vendor_id == siwVendor {
 		d.siwGuard, err = newSiwGuard(d.context)
 		if err != nil {

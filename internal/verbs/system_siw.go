@@ -29,12 +29,12 @@ func newSiwGuard(context *C.struct_ibv_context) (*C.struct_ibv_cq, error) {
 		for pages(2*depth) <= gap {
 			depth *= 2
 		}
-		filler, err := createCQ(context, depth, 0, nil)
+		filler, err := createCQ(context, depth, 0, nil, 0)
 		if err != nil {
 			return nil, err
 		}
 		defer destroyCQ(filler) //nolint:errcheck // At worst it lasts as long as the context.
 		gap -= pages(depth)
 	}
-	return createCQ(context, page/siwCQESize, 0, nil)
+	return createCQ(context, page/siwCQESize, 0, nil, 0)
 }

@@ -26,7 +26,7 @@ func TestStormOnACardIsSoonOnRDMA(t *testing.T) {
 		began := time.Now()
 		s.requireAllOnRDMA(2*time.Second, append(few, s.dialAll(970, 0, 0, s.Client)...))
 		assert.Less(s, time.Since(began), 1500*card, "the cards were kept busy")
-		assert.LessOrEqual(s, s.Client.Sim.Count("NewQP"), 1000+1, "one for each connection, and the device's probe")
+		assert.LessOrEqual(s, s.Client.Sim.Count("NewQP"), 1000+5, "one for each connection, and the device's probe and trials")
 	})
 }
 
@@ -81,7 +81,8 @@ func TestLostRequestIsSentAgain(t *testing.T) {
 }
 
 func TestSlowListenerIsNotHarmedByARepeatedRequest(t *testing.T) {
-	inService(t, 400*time.Millisecond, rig.Strict, conn.Config{}, func(s *service) {
+	// Its first request waits for three queue pairs: two for the trials, and its own.
+	inService(t, 200*time.Millisecond, rig.Strict, conn.Config{}, func(s *service) {
 		s.requireAllOnRDMA(0, s.dialAll(1, 0, 0, s.Client))
 		assert.Equal(s, 2, s.Client.Sim.Count("Connect"))
 		assert.Equal(s, 1, s.Client.Sim.Live().QPs)
