@@ -42,6 +42,7 @@ linters:
             - $gostd
             - C
             - golang.org/x/sys
+            - github.com/verbline/verbline/internal/card
             - github.com/verbline/verbline/internal/hint
             - github.com/verbline/verbline/internal/known
             - github.com/verbline/verbline/internal/rnr

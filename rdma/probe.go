@@ -153,7 +153,7 @@ func (d *device) cheapest(full queueShape) queueShape {
 	if err != nil {
 		return full
 	}
-	defer other.Close() //nolint:errcheck // It fails only on a removed device.
+	defer other.Close()
 
 	best, lean := full, full.asked
 	lean.SendDepth, lean.Inline = min(lean.SendDepth, leanSendDepth), min(lean.Inline, leanInline)
