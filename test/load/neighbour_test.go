@@ -44,6 +44,7 @@ func TestClientsThatFreezeAfterTheirHelloHoldNobodyUp(t *testing.T) {
 
 func TestDialsToADeadHostHoldUpNoOther(t *testing.T) {
 	inService(t, card, conn.Config{}, conn.Config{}, func(s *service) {
+		s.dialAll(1, 0, 0, s.Client) // The first dial also waits for both devices' probes and trials.
 		for range 250 {
 			go func() {
 				_, err := s.Client.DialContext(s.Context(), "tcp", rig.DeadAddress)
