@@ -14,8 +14,6 @@ import (
 	"syscall"
 	"time"
 	"unsafe"
-
-	"github.com/verbline/verbline/internal/fifo"
 )
 
 const (
@@ -44,7 +42,7 @@ type eventChannel struct {
 
 	mu      sync.Mutex
 	ids     map[*C.struct_rdma_cm_id]idState
-	backlog fifo.Queue[CMEvent] // These were read during a renewal.
+	backlog []CMEvent // These were read during a renewal.
 	lastTag uint64
 
 	// guidless is set if some device's node GUID is 0, as a virtual function's
@@ -207,16 +205,17 @@ func (c *eventChannel) moveIDs() error {
 func (c *eventChannel) keep(event CMEvent) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.backlog.Push(event)
+	c.backlog = append(c.backlog, event)
 }
 
 func (c *eventChannel) kept() (event CMEvent, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.backlog.Len() == 0 {
+	if len(c.backlog) == 0 {
 		return CMEvent{}, false
 	}
-	return c.backlog.Pop(), true
+	event, c.backlog = c.backlog[0], c.backlog[1:]
+	return event, true
 }
 
 func (c *eventChannel) NewID() (CMID, error) {
