@@ -252,7 +252,7 @@ func (c *cmID) Close() error {
 			defer c.port.close()
 		}
 		if c.hasDevice() {
-			noteContext(id.verbs)
+			defer useContext(id.verbs)()
 		}
 		// A stale file leaves the id abandoned, and the renewal then destroys it.
 		tried := false

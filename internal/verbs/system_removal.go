@@ -8,8 +8,6 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -21,40 +19,52 @@ import (
 // librdmacm opens a context of its own on each device that an id uses, and keeps it for
 // the life of the process. With some drivers, removing the device waits until that is
 // closed. rdma_get_devices would close it, but would open every other device for good.
-// So the context's descriptors are replaced by inert ones, which librdmacm closes when
-// it next looks at the device list.
+// So the context's descriptors are closed here, and librdmacm frees the rest when it next
+// looks at the device list.
 
 // removalCheckEvery is how often to look for removals. Only a process that has an id
 // on the device gets an event.
 const removalCheckEvery = time.Second
 
-// A cmContext is the descriptors of one of librdmacm's contexts.
+// A cmContext is one of librdmacm's contexts.
 type cmContext struct {
-	commands, events int
-	node             uint64 // This is the number of the device file.
+	context  *C.struct_ibv_context // It is valid only while commands is open on node.
+	commands int
+	node     uint64 // This is the number of the device file.
+	entry    uint64 // This is the inode of node in sysfs, which a later device does not share.
+	calls    int    // This many calls may be using its descriptors.
 }
 
 var cmContexts = struct {
 	sync.Mutex
-	byName   map[string]cmContext
-	watching bool
-	released bool // librdmacm may still list a device whose context was released.
-}{byName: map[string]cmContext{}}
+	byDescriptor map[int]*cmContext
+	watching     bool
+	released     bool // librdmacm may still list a device whose context was released.
+}{byDescriptor: map[int]*cmContext{}}
 
-// noteContext records a context that an id holds.
-func noteContext(context *C.struct_ibv_context) {
-	name := deviceName(context.device)
-	noted := cmContext{commands: int(context.cmd_fd), events: int(context.async_fd)}
-	noted.node = deviceNode(noted.commands)
-	if noted.node == 0 {
-		return
-	}
+// useContext records a context that an id holds, and keeps its descriptors open until done.
+func useContext(context *C.struct_ibv_context) (done func()) {
 	cmContexts.Lock()
 	defer cmContexts.Unlock()
-	cmContexts.byName[name] = noted
+	fd := int(context.cmd_fd)
+	c := cmContexts.byDescriptor[fd]
+	if c == nil || c.context != context {
+		c = &cmContext{context: context, commands: fd, node: deviceNode(fd)}
+		if c.node == 0 {
+			return func() {}
+		}
+		c.entry, _ = sysfsEntry(c.node)
+		cmContexts.byDescriptor[fd] = c
+	}
 	if !cmContexts.watching {
 		cmContexts.watching = true
 		time.AfterFunc(removalCheckEvery, watchRemovals)
+	}
+	c.calls++
+	return func() {
+		cmContexts.Lock()
+		defer cmContexts.Unlock()
+		c.calls--
 	}
 }
 
@@ -76,32 +86,38 @@ func watchRemovals() {
 func releaseRemoved() {
 	cmContexts.Lock()
 	defer cmContexts.Unlock()
-	for name, context := range cmContexts.byName {
-		if context.removed() && context.release() == nil {
-			delete(cmContexts.byName, name)
+	for fd, c := range cmContexts.byDescriptor {
+		entry, gone := sysfsEntry(c.node)
+		switch {
+		case c.calls > 0:
+		case gone:
+			c.release()
 			cmContexts.released = true
+			delete(cmContexts.byDescriptor, fd)
+		case entry != 0 && entry != c.entry: // The removal did not wait, and another device has the number.
+			delete(cmContexts.byDescriptor, fd)
 		}
 	}
 }
 
-func (c cmContext) removed() bool {
+// sysfsEntry returns the inode that stands for a character device, or 0 if that is not known.
+func sysfsEntry(node uint64) (inode uint64, gone bool) {
 	const nodes = "/sys/dev/char"
-	_, err := os.Lstat(fmt.Sprintf("%s/%d:%d", nodes, unix.Major(c.node), unix.Minor(c.node)))
-	return errors.Is(err, fs.ErrNotExist) && unix.Access(nodes+"/1:3", unix.F_OK) == nil // A sandbox may hide them all.
+	var stat unix.Stat_t
+	err := unix.Lstat(fmt.Sprintf("%s/%d:%d", nodes, unix.Major(node), unix.Minor(node)), &stat)
+	return stat.Ino, errors.Is(err, syscall.ENOENT) && unix.Access(nodes+"/1:3", unix.F_OK) == nil // A sandbox may hide them all.
 }
 
-func (c cmContext) release() error {
-	inert, err := openInert()
-	if err != nil {
-		return err
-	}
-	defer discard(inert)
+func (c *cmContext) release() {
 	mayCloseContexts.Lock()
 	defer mayCloseContexts.Unlock()
 	if deviceNode(c.commands) != c.node {
-		return nil // librdmacm has closed it, and the numbers may be another's.
+		return // librdmacm has closed and freed it.
 	}
-	return errors.Join(unix.Dup3(inert, c.events, unix.O_CLOEXEC), unix.Dup3(inert, c.commands, unix.O_CLOEXEC))
+	events := int(c.context.async_fd)
+	c.context.cmd_fd, c.context.async_fd = -1, -1
+	discard(events)
+	discard(c.commands)
 }
 
 // mayCloseContexts is shared by the calls in which librdmacm may look at the device

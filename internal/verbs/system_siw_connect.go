@@ -52,6 +52,7 @@ func (c *cmID) connectBlocks() bool {
 		return false
 	}
 	defer c.enter(cmLane).leave()
+	defer useContext(c.id.verbs)()
 	var attr C.struct_ibv_device_attr
 	return C.ibv_query_device(c.id.verbs, &attr) != 0 || attr.vendor_id == siwVendor
 }
