@@ -36,7 +36,7 @@ func (e *exam) survey() []port {
 	ports := e.ports(e.providers(driver, devices))
 	ports = e.addresses(ports, hasCM)
 	e.mtus(ports)
-	e.memory(driver.Memory())
+	e.memory(driver.Memory(), ports)
 	return ports
 }
 

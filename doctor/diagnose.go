@@ -16,19 +16,29 @@ type diagnosis struct {
 	remedies []Remedy
 }
 
+func (d diagnosis) isMemory() bool {
+	return d.cause == lockLimit().cause || d.cause == smallBudget().cause
+}
+
 // diagnose finds the cause of an error that the earlier checks did not predict.
-func diagnose(err error) diagnosis {
+func diagnose(err error) diagnosis { return diagnoseOn("", err) }
+
+// diagnoseOn is diagnose with advice that fits a protocol.
+func diagnoseOn(protocol string, err error) diagnosis {
 	why, memory := new(conn.FallbackError), new(rdma.MemoryError)
 	errors.As(err, &why)
 	switch {
 	case strings.Contains(err.Error(), "rdma cgroup"): // In a loopback it may arrive only as text.
 		return rdmaCgroup()
 	case errors.As(err, &memory), why.Reason == conn.ReasonMemory:
-		// In a loopback the listener's error arrives only as text.
-		if strings.Contains(err.Error(), "locked-memory limit") {
+		if namesLockLimit(err) {
 			return lockLimit()
 		}
 		return smallBudget()
+	case namesLockLimit(err): // Some drivers report rings that they cannot pin as an invalid argument.
+		return lockLimit()
+	case why.Reason == conn.ReasonOverload:
+		return overload()
 	case errors.Is(err, rdma.ErrNoRC):
 		return noRC()
 	case errors.Is(err, rdma.ErrNoLibrary):
@@ -38,7 +48,7 @@ func diagnose(err error) diagnosis {
 	case why.Reason == conn.ReasonNoRoute:
 		return noRoute()
 	case why.Reason == conn.ReasonPath:
-		return deadPath()
+		return deadPath(protocol)
 	case why.Reason == conn.ReasonIncompatible, why.Reason == conn.ReasonPlainPeer:
 		return incompatible()
 	case why.Reason == "" && (errors.Is(err, errNoLoopback) || isDialError(err)):
@@ -47,6 +57,9 @@ func diagnose(err error) diagnosis {
 	return deviceFailed()
 }
 
+// namesLockLimit reads the text, since the listener's errors and logged ones are only that.
+func namesLockLimit(err error) bool { return strings.Contains(err.Error(), "locked-memory limit") }
+
 // refusedBy diagnoses a reason that the peer gave.
 func refusedBy(reason conn.Reason) diagnosis {
 	switch reason {
@@ -54,6 +67,8 @@ func refusedBy(reason conn.Reason) diagnosis {
 		return proxy()
 	case conn.ReasonIncompatible:
 		return incompatible()
+	case conn.ReasonOverload:
+		return overload()
 	}
 	return peerUnable()
 }

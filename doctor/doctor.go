@@ -8,8 +8,11 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"time"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/size"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/rdma"
 )
@@ -35,21 +38,32 @@ const (
 	checkProof    = "proof"
 )
 
+// pathTimeout replaces the program's own, which under RequireRDMA is 30 s unless it is set.
+const pathTimeout = 2 * time.Second
+
 // Run checks what a [conn.Transport] with cfg would find on this host, and moves
-// checked data through each usable port. Unless peer is empty, it then tests the
-// path to that HOST:PORT, where "verbline pingpong --listen" or any other
-// verbline listener must be. That listener sees a connection that sends nothing.
+// checked data through each usable port: inline, eagerly, by rendezvous, in place, and
+// by Put and Get. It warns of each way that fell back to a slower one.
+//
+// Unless peer is empty, it then tests the path to that HOST:PORT, where
+// "verbline pingpong --listen" or any other verbline listener must be. That
+// listener sees a connection that sends nothing.
 //
 // Run changes nothing on either host. Each of its waits is bounded, and ends
 // with ctx. Call it as the user, and under the limits, of the program in question.
 func Run(ctx context.Context, cfg conn.Config, peer string) Report {
 	e := exam{cfg: cfg, machine: machine{
 		os: runtime.GOOS, root: os.DirFS("/"), access: access, load: verbs.System, host: rdma.System(),
+		transport: conn.NewTransport,
 	}}
 	if ctx == nil {
 		e.fail(checkSettings, "", badSetting(), "the program called doctor.Run with a nil context")
 		return Report{Findings: e.findings}
 	}
+	return e.run(ctx, peer)
+}
+
+func (e *exam) run(ctx context.Context, peer string) Report {
 	if !e.settings() {
 		return Report{Findings: e.findings}
 	}
@@ -71,6 +85,8 @@ type machine struct {
 	access func(path string) error // It opens a device file as the libraries would.
 	load   func() (verbs.Driver, error)
 	host   *rdma.Host
+
+	transport func(conn.Config) (*conn.Transport, error) // It makes one on host.
 }
 
 func access(path string) error {
@@ -86,6 +102,8 @@ type exam struct {
 	machine
 	cfg      conn.Config
 	selector rdma.Selector
+	limits   verbs.Memory
+	cards    map[string]card.Report // These are the devices whose rings have been measured.
 	findings []Finding
 }
 
@@ -129,13 +147,16 @@ func (e *exam) settings() bool {
 
 	// NewTransport has checked whichever of these variables apply.
 	e.selector, _ = rdma.ParseSelector(cmp.Or(e.cfg.Device, strings.TrimSpace(os.Getenv("VERBLINE_DEVICE"))))
+	if e.cfg.MaxPinned == 0 {
+		e.cfg.MaxPinned, _ = size.Parse(strings.TrimSpace(os.Getenv("VERBLINE_MAX_PINNED")))
+	}
 	if e.cfg.Mode == conn.Auto {
 		_ = e.cfg.Mode.UnmarshalText([]byte(os.Getenv("VERBLINE_MODE")))
 	}
 	if e.cfg.Mode == conn.TCPOnly {
 		e.warn(checkSettings, "", disabled(), "the mode is TCPOnly, so programs will not use RDMA even if it works")
 	}
-	// A running service may hold the RDMA port.
-	e.cfg.Mode, e.cfg.RDMAPort, e.cfg.Logger = conn.RequireRDMA, 0, nil
+	// RequireRDMA overrides LazyRDMA on both ends. A running service may hold the RDMA port.
+	e.cfg.Mode, e.cfg.RDMAPort, e.cfg.Logger, e.cfg.PathTimeout = conn.RequireRDMA, 0, nil, pathTimeout
 	return true
 }

@@ -1,25 +1,17 @@
 package doctor
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"time"
+	"maps"
+	"strings"
 
-	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/size"
+	"github.com/verbline/verbline/internal/wire"
 )
-
-// loopbackWithin is longer than a handshake's own limit, whose error says more.
-const loopbackWithin = 30 * time.Second
-
-// loopbackSizes go eagerly and, where memory allows, by rendezvous.
-var loopbackSizes = []int{4 << 10, 256 << 10}
 
 // loopback reports whether any of the ports carried data.
 func (e *exam) loopback(ctx context.Context, ports []port) (works bool) {
@@ -27,88 +19,110 @@ func (e *exam) loopback(ctx context.Context, ports []port) (works bool) {
 		e.skip("no port is usable", checkLoopback)
 	}
 	for _, p := range ports {
-		cfg := e.cfg
-		cfg.Device, cfg.Dialer = portName(p.Selector), nil
-		info, stats, err := echo(ctx, cfg)
-		switch {
-		case err == nil:
-			works = true
-			e.pass(checkLoopback, cfg.Device, "checked data went both ways over %s: %s eagerly and %s by rendezvous",
-				info.Protocol, size.Format(stats.Eager.Bytes), size.Format(stats.Rendezvous.Bytes))
-		case ctx.Err() != nil:
-			e.fail(checkLoopback, cfg.Device, interrupted(), context.Cause(ctx).Error())
-		default:
-			e.fail(checkLoopback, cfg.Device, diagnose(err), describe(err))
-		}
+		works = e.loopThrough(ctx, p) || works
 	}
 	return works
 }
 
-// echo connects a Transport to itself, and sends data there and back.
-func echo(ctx context.Context, cfg conn.Config) (info conn.Info, stats conn.ConnStats, err error) {
-	ctx, cancel := context.WithTimeout(ctx, loopbackWithin)
-	defer cancel()
-	t, err := conn.NewTransport(cfg)
-	if err != nil {
-		return info, stats, err
-	}
-	defer t.Close()
-	defer context.AfterFunc(ctx, func() { _ = t.Close() })() // It ends every call below.
-
-	client, server, err := connectToSelf(ctx, t)
-	if err != nil {
-		return info, stats, err
-	}
-	for _, n := range loopbackSizes {
-		err = sendAndCompare(client, server, n)
-		if err == nil {
-			err = sendAndCompare(server, client, n)
-		}
-		if err != nil {
-			return info, stats, cmp.Or(ctx.Err(), err)
-		}
-	}
-	info, _ = conn.InfoOf(client)
-	stats, _ = conn.StatsOf(client)
-	return info, stats, info.Fallback
+// A shortfall is a way that did not work as it should, on a port that carries data.
+type shortfall struct {
+	diagnosis
+	summary string
 }
 
-var errNoLoopback = errors.New("cannot listen on 127.0.0.1 or ::1")
+// loopThrough tries every way through p, and reports whether the port can be trusted with data.
+func (e *exam) loopThrough(ctx context.Context, p port) bool {
+	name := portName(p.Selector)
+	cfg := e.cfg
+	// The sizes of the ways suit the default limits.
+	cfg.Device, cfg.Dialer, cfg.EagerLimit, cfg.MaxMessage = name, nil, 0, 0
 
-func connectToSelf(ctx context.Context, t *conn.Transport) (client, server net.Conn, err error) {
-	l, err := t.Listen("tcp", "127.0.0.1:0")
-	if errors.As(err, new(*conn.FallbackError)) || ctx.Err() != nil {
-		return nil, nil, cmp.Or(err, ctx.Err())
-	}
-	if err != nil {
-		l, err = t.Listen("tcp", "[::1]:0")
-		if err != nil {
-			return nil, nil, fmt.Errorf("%w: %w", errNoLoopback, err)
+	var protocol string
+	var went []string
+	var shortfalls []shortfall
+	without := map[card.Feature]string{}
+	for _, w := range ways {
+		t, err := e.try(ctx, cfg, w)
+		protocol = cmp.Or(protocol, t.protocol)
+		maps.Copy(without, t.without)
+		switch {
+		case ctx.Err() != nil:
+			e.fail(checkLoopback, name, interrupted(), context.Cause(ctx).Error())
+			return false
+		case errors.Is(err, errChanged):
+			e.fail(checkLoopback, name, corrupted(), fmt.Sprintf("sent %s, %v", w.name, err))
+			return false
+		case err != nil && !w.messages:
+			d, summary := e.loopFailure(p, cmp.Or(protocol, p.protocol), err)
+			e.fail(checkLoopback, name, d, summary)
+			return false
+		case err != nil:
+			d, summary := e.loopFailure(p, protocol, err)
+			shortfalls = append(shortfalls, shortfall{d, fmt.Sprintf("streams work, but sending %s failed: %s", w.name, summary)})
+		case w.name == inline.name && !e.sendsInline(p, t):
+		case t.moved == 0:
+			shortfalls = append(shortfalls, e.fellBack(w, t))
+		default:
+			went = append(went, size.Format(t.moved)+" "+w.name)
 		}
 	}
-	defer l.Close()
-	client, err = t.DialContext(ctx, "tcp", l.Addr().String())
-	if err != nil {
-		return nil, nil, err
+
+	e.pass(checkLoopback, name, "checked data went both ways over %s: %s", protocol, strings.Join(went, ", "))
+	for _, s := range append(falseClaims(without), shortfalls...) {
+		e.warn(checkLoopback, name, s.diagnosis, s.summary)
 	}
-	server, err = l.Accept()
-	return client, server, err
+	return true
 }
 
-// sendAndCompare sends n random bytes, and compares what arrives.
-func sendAndCompare(from, to net.Conn, n int) error {
-	sent, got := make([]byte, n), make([]byte, n)
-	_, _ = rand.Read(sent) // It never fails.
-	written := make(chan error, 1)
-	go func() {
-		_, err := from.Write(sent)
-		written <- err
-	}()
-	if _, err := io.ReadFull(to, got); err != nil {
-		return err
+// sendsInline is false on a device that claims no inline data too, which is no fault.
+func (e *exam) sendsInline(p port, t trial) bool {
+	_, failed := t.without[card.Inline]
+	return !failed && e.cards[p.Device].Inline >= wire.HeaderSize+inlineSize
+}
+
+// loopFailure explains a trial's error. Both ends are in this process, so memory that
+// holds one connection is too little here.
+func (e *exam) loopFailure(p port, protocol string, err error) (diagnosis, string) {
+	d, summary := diagnoseOn(protocol, err), describe(err)
+	report, measured := e.cards[p.Device]
+	if measured && report.Connections <= 2 && d.isMemory() {
+		summary = fmt.Sprintf("this check needs room for both ends of a connection and their proofs, and %s has too little: %s",
+			e.budgetText(report.Budget), summary)
 	}
-	if !bytes.Equal(sent, got) {
-		return fmt.Errorf("%d bytes arrived changed", n)
+	return d, summary
+}
+
+// fellBack explains why bytes that arrived did not go by w.
+func (e *exam) fellBack(w way, t trial) shortfall {
+	summary := fmt.Sprintf("%s did not go %s, so %s: ", size.Format(int64(w.size)), w.name, w.instead)
+	staging, noStaging := t.without[card.Staging]
+	keys, noKeys := t.without[card.Keys]
+	switch why := cmp.Or(staging, keys); {
+	case why != "":
+		return shortfall{diagnose(errors.New(why)), summary + why}
+	case noStaging, noKeys, t.budget < ampleBudget:
+		return shortfall{e.tightMemory(t.budget), summary + e.budgetText(t.budget) + " leaves too little to lend to both ends"}
 	}
-	return <-written
+	return shortfall{unexplained(), summary + "nothing was refused, so perhaps the host is too busy"}
+}
+
+// falseClaims warns of each feature that the device was expected to have, and that failed.
+func falseClaims(without map[card.Feature]string) (found []shortfall) {
+	for _, c := range []struct {
+		feature card.Feature
+		shortfall
+	}{
+		{card.Inline, shortfall{noInline(), "the device grants inline data and does not send it"}},
+		{card.Windows, shortfall{noWindows(), "the device claims memory windows, and they do not work"}},
+		{card.RelaxedOrdering, shortfall{noRelaxedOrdering(), "relaxed ordering was refused"}},
+	} {
+		why, lacking := without[c.feature]
+		if why != "" {
+			c.summary += ": " + why
+		}
+		if lacking {
+			found = append(found, c.shortfall)
+		}
+	}
+	return found
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/hint"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -80,6 +81,10 @@ func (p *pathCheck) greet() bool {
 
 func (p *pathCheck) readOffer() bool {
 	if r := p.offer.Refusal; r != nil {
+		if reason := conn.Reason(r.Code); reason == conn.ReasonOverload || reason == conn.ReasonLazy {
+			p.pass(checkPeerRDMA, p.peer, "it has RDMA, and put its offer off for now (%s)", reason)
+			return true
+		}
 		return p.stop(checkPeerRDMA, refusedBy(conn.Reason(r.Code)), "the peer reports: "+wire.Printable([]byte(r.Text)))
 	}
 	var ways []string
@@ -109,11 +114,15 @@ func (p *pathCheck) dial() bool {
 	if err == nil {
 		p.pass(checkRoute, p.peer, "through %s:%d", info.Device, info.Port)
 		p.pass(checkConnect, p.peer, "the queue pairs are connected over %s", info.Protocol)
-		p.pass(checkProof, p.peer, "a message of several packets went each way, with an MTU of %d", info.MTU)
+		p.pass(checkProof, p.peer, "a message of several packets went each way, with an MTU of %d; "+
+			"the other ways of sending would reach the peer's application, so they were not tried", info.MTU)
 		return true
 	}
 
 	check, d, summary := p.blame(err)
+	if d.cause == overload().cause {
+		return p.stop(checkRoute, d, summary) // No step is known to have been tried.
+	}
 	if check != checkRoute {
 		p.pass(checkRoute, p.peer, "an RDMA device leads to the peer")
 	}
@@ -124,7 +133,7 @@ func (p *pathCheck) dial() bool {
 }
 
 func (p *pathCheck) connect() (conn.Info, error) {
-	t, err := conn.NewTransport(p.cfg)
+	t, err := p.transport(p.cfg)
 	if err != nil {
 		return conn.Info{}, err
 	}
@@ -164,7 +173,7 @@ func (p *pathCheck) blame(err error) (check string, _ diagnosis, summary string)
 	// that complains of the path, or hangs up, has got as far as the proof.
 	case errors.As(err, &failed), op.Op == "prove the path", why.Peer, errors.Is(err, rdma.ErrDisconnected):
 		if protocol(cmp.Or(failed.Device, op.Device)) == infiniBand {
-			return checkProof, deadPath(), summary
+			return checkProof, deadPath(infiniBand), summary
 		}
 		return checkProof, pathMTU(), "small packets pass and large ones do not, so a hop's MTU is probably too small: " + summary
 
@@ -174,8 +183,10 @@ func (p *pathCheck) blame(err error) (check string, _ diagnosis, summary string)
 			return checkConnect, iwarpBlocked(), fmt.Sprintf(
 				"the listener's port answers and its RDMA port does not, so a firewall probably blocks TCP %d: %s", p.offer.Endpoints[i].Addr.Port(), summary)
 		}
+	case strings.Contains(op.Hint, hint.DeadPath(hint.RoCEv1)): // It uses no UDP.
+		return checkConnect, deadPath(hint.RoCEv1), summary
 	case protocol(op.Device) == roce && errors.Is(err, rdma.ErrUnreachable):
 		return checkConnect, roceBlocked(), "TCP reaches the peer and RoCE does not, so a firewall probably drops UDP 4791: " + summary
 	}
-	return checkConnect, deadPath(), summary
+	return checkConnect, deadPath(protocol(op.Device)), summary
 }

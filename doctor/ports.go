@@ -7,8 +7,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/verbline/verbline/internal/size"
-	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -25,9 +23,6 @@ const (
 
 	// usualMTU is what RoCE gets from Ethernet's usual 1500.
 	usualMTU = 1024
-
-	// ampleLockLimit is Linux's default since 5.16, and holds 1,000 connections.
-	ampleLockLimit = 8 << 20
 )
 
 // A port is an active port, with what the later checks need to know of it.
@@ -145,19 +140,5 @@ func (e *exam) mtus(ports []port) {
 		default:
 			e.pass(checkMTU, name, "%s", summary)
 		}
-	}
-}
-
-func (e *exam) memory(m verbs.Memory) {
-	switch limit := size.Format(m.LockLimit); {
-	case m.LockLimit == verbs.Unlimited:
-		e.pass(checkMemory, "", "locked memory is not limited")
-	case m.LockLimit >= ampleLockLimit:
-		e.pass(checkMemory, "", "the locked-memory limit is %s", limit)
-	case m.LockLimit == 0:
-		e.fail(checkMemory, "", lockLimit(), "the locked-memory limit is 0, so nothing can be pinned")
-	default:
-		e.warn(checkMemory, "", lockLimit(), fmt.Sprintf(
-			"the locked-memory limit is only %s: connections that do not fit will use TCP, and large transfers will be slower", limit))
 	}
 }

@@ -1,6 +1,10 @@
 package doctor
 
-import "strings"
+import (
+	"strings"
+
+	"github.com/verbline/verbline/internal/hint"
+)
 
 // Every cause is made here, by newDiagnosis. A test finds them by that name, and
 // holds docs/troubleshooting.md to them.
@@ -224,10 +228,40 @@ func pathMTU() diagnosis {
 			"To find what the path takes: ping -M do -s SIZE ADDRESS"))
 }
 
-func deadPath() diagnosis {
-	return newDiagnosis("path",
-		shell("Check the link, the VLAN or partition, and the firewall. See the kernel's log on both ends: sudo dmesg | tail",
-			"Soft-RoCE may not reach itself once its link has been down. Make it anew, with rdma link delete and rdma link add."))
+// deadPath takes a protocol with or without its version, or "" if none is known.
+func deadPath(protocol string) diagnosis {
+	lines := []string{"The cause is not known: " + hint.DeadPath(protocol) + ".", "See the kernel's log on both ends: sudo dmesg | tail"}
+	if strings.HasPrefix(protocol, roce) {
+		lines = append(lines, "Soft-RoCE may not reach itself once its link has been down. Make it anew, with rdma link delete and rdma link add.")
+	}
+	return newDiagnosis("path", shell(lines...))
+}
+
+func overload() diagnosis {
+	return newDiagnosis("overload", shell("Nothing was found at fault: an end was too busy to set RDMA up. Run the check again when fewer connections are being made."))
+}
+
+func corrupted() diagnosis {
+	return newDiagnosis("corrupted",
+		shell("Keep this device out of use, with VERBLINE_DEVICE or VERBLINE_MODE=tcp.", "Report it, with the output of ibv_devinfo -v and sudo dmesg | tail."))
+}
+
+func noInline() diagnosis {
+	return newDiagnosis("no_inline", shell("Nothing need be done: short frames are sent from registered memory, a little more slowly.",
+		"This is expected on Azure's MANA. Elsewhere a newer rdma-core may help."))
+}
+
+func noWindows() diagnosis {
+	return newDiagnosis("no_windows", shell("Speed is not affected. Plain keys are used, which another connected peer could guess: see docs/security.md.",
+		"This is expected on Broadcom's cards. Elsewhere a newer rdma-core may help."))
+}
+
+func noRelaxedOrdering() diagnosis {
+	return newDiagnosis("no_relaxed_ordering", shell("Some hosts need it to reach a card's bandwidth. A newer rdma-core and kernel may have it."))
+}
+
+func unexplained() diagnosis {
+	return newDiagnosis("fell_back", shell("Run the check again on an idle host. If the warning stays, report it as docs/hardware.md says."))
 }
 
 func interrupted() diagnosis {

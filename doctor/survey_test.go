@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/rdma"
@@ -22,6 +24,7 @@ import (
 // It covers what a guest cannot have; cmd/verbline's tests cause the rest for real.
 type simulation struct {
 	exam
+	fabric  *simdev.Fabric
 	sim     *simdev.Host
 	device  string
 	files   fstest.MapFS
@@ -30,7 +33,7 @@ type simulation struct {
 
 func simulate(t *testing.T, profile simdev.Profile) *simulation {
 	fabric := simdev.NewFabric()
-	s := &simulation{sim: fabric.NewHost(profile), files: fstest.MapFS{}, refused: map[string]error{}}
+	s := &simulation{fabric: fabric, sim: fabric.NewHost(profile), files: fstest.MapFS{}, refused: map[string]error{}}
 	s.device = s.sim.DeviceNames()[0]
 	s.machine = machine{
 		os: "linux", root: s.files, host: rdma.NewHost(s.sim),
@@ -42,6 +45,7 @@ func simulate(t *testing.T, profile simdev.Profile) *simulation {
 			return nil
 		},
 	}
+	s.transport = func(cfg conn.Config) (*conn.Transport, error) { return rig.NewTransportOn(s.host, cfg) }
 	s.write(sysVerbs+"/uverbs0/ibdev", s.device)
 	s.write(sysCM+"/dev", "10:122")
 	s.write("sys/class/net/ens1/mtu", "9000")

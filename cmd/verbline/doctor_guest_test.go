@@ -140,7 +140,7 @@ func TestGuestDoctorNamesTheLockedMemoryLimit(t *testing.T) {
 	testbed.Guest(t)
 	// RDMA works within 64 KiB, for a few connections.
 	report := runDoctorCommand(t, asNobody("65536"), 0, "--device rxe0")
-	f := requireProblems(t, report, "warning memory memlock")
+	f := requireProblems(t, report, "warning memory memlock", "warning loopback memlock")
 	require.Contains(t, f.Summary, "64 KiB")
 	require.Contains(t, passedChecks(report), "loopback")
 	requireRemedies(t, f, "shell", "ulimit -l", "systemd", "LimitMEMLOCK=", "docker", "--ulimit memlock=", "kubernetes", "IPC_LOCK")
