@@ -83,7 +83,7 @@ func (e *exam) sendsInline(p port, t trial) bool {
 // loopFailure explains a trial's error. Both ends are in this process, so memory that
 // holds one connection is too little here.
 func (e *exam) loopFailure(p port, protocol string, err error) (diagnosis, string) {
-	d, summary := diagnoseOn(protocol, err), describe(err)
+	d, summary := e.diagnoseHere(protocol, err), describe(err)
 	report, measured := e.cards[p.Device]
 	if measured && report.Connections <= 2 && d.isMemory() {
 		summary = fmt.Sprintf("this check needs room for both ends of a connection and their proofs, and %s has too little: %s",

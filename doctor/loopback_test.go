@@ -128,6 +128,14 @@ func TestLittleLockedMemoryIsNeverBlamedOnTheDevice(t *testing.T) {
 	}
 }
 
+func TestRefusedQueuesAreNotBlamedOnAnAmpleLimit(t *testing.T) {
+	s := simulate(t, simdev.QedrRoCE())
+	s.sim.SetLockLimit(ampleLockLimit)
+	s.sim.Fail("NewCQ", nil, -1)
+	report := s.run(t.Context(), "")
+	assert.Equal(t, "warning memory device, failed loopback device", complaints(report.Findings), "%s", report)
+}
+
 func TestCapacityNamesTheDeviceAndCountsItsRings(t *testing.T) {
 	for _, c := range []struct {
 		profile          simdev.Profile

@@ -3,6 +3,7 @@ package doctor
 import (
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/link/rc"
@@ -51,7 +52,7 @@ func (e *exam) capacity(device string) {
 	}
 	report, err := rc.Examine(host, device)
 	if err != nil {
-		e.warn(checkMemory, device, diagnose(err), "its rings could not be measured: "+describe(err))
+		e.warn(checkMemory, device, e.diagnoseHere("", err), "its rings could not be measured: "+describe(err))
 		return
 	}
 	e.cards[device] = report
@@ -66,6 +67,17 @@ func (e *exam) capacity(device string) {
 		return
 	}
 	e.pass(checkMemory, device, "%s", summary)
+}
+
+// diagnoseHere is diagnoseOn for a host whose limits are known. The error for refused
+// queues names any locked-memory limit, which is not the cause if plenty of it is free.
+func (e *exam) diagnoseHere(protocol string, err error) diagnosis {
+	d := diagnoseOn(protocol, err)
+	guessed := d.isMemory() && strings.Contains(err.Error(), "queues may count as locked memory")
+	if guessed && e.limits.LockLimit-e.limits.Pinned >= ampleBudget {
+		return deviceFailed()
+	}
+	return d
 }
 
 // lockSets reports whether the locked-memory limit is what keeps the budget from being larger.
