@@ -18,11 +18,7 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-func connectMessages(b *rig.Bubble) (client, server *conn.MessageConn) {
-	return connectMessagesOn(rig.RDMA, b)
-}
-
-func connectMessagesOn(want rig.Carrier, b *rig.Bubble) (client, server *conn.MessageConn) {
+func connectMessages(want rig.Carrier, b *rig.Bubble) (client, server *conn.MessageConn) {
 	own, accepted := b.SocketsFrom(b.Client)
 	require.NoError(b, rig.All(
 		func() (err error) { client, err = b.Client.MessageClient(b.Context(), own); return err },
@@ -132,7 +128,7 @@ func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
 		r := rand.New(rand.NewPCG(seed, 200))
 		b, link, limits := randomBubble(t, clock, r)
 		var client, server *conn.MessageConn
-		seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = connectMessagesOn(want, b) })
+		seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = connectMessages(want, b) })
 		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
 		defer cancel()
 		memory, err := b.Server.Alloc(8 + limits.Bytes)

@@ -61,7 +61,9 @@ func TestStormThatRequiresRDMAWaitsItsTurn(t *testing.T) {
 			t.Run(fmt.Sprintf("%s/%d clients", name, clients), func(t *testing.T) {
 				t.Parallel()
 				inService(t, loadedHost, cfg[0], cfg[1], func(s *service) {
-					conns := s.dialAll(450, 0, 0, s.moreClients(clients, cfg[0])...)
+					// A client that has never had an answer would take a full listener for a plain one.
+					from := s.moreClients(clients, cfg[0])
+					conns := append(s.dialAll(clients, 2*loadedHost, 0, from...), s.dialAll(450, 0, 0, from...)...)
 					rig.RequireRDMA(s, conns...)
 					s.requireAllOnRDMA(0, conns)
 				})
