@@ -116,6 +116,55 @@ func TestGuestFirstUseWithAnyNumberOfDescriptorsFree(t *testing.T) {
 	})
 }
 
+// dialWhileShort must get a working connection with few descriptors free, and RDMA on
+// that same connection once it has freed them.
+var dialWhileShort = testbed.NewRole("dial while short", func(args []string) error {
+	free, _ := strconv.Atoi(args[0])
+	transport, err := conn.NewTransport(conn.Config{Device: args[1]})
+	if err != nil {
+		return err
+	}
+	release, err := leaveDescriptors(free)
+	if err != nil {
+		return err
+	}
+	c, err := transport.DialContext(context.Background(), "tcp", args[2])
+	if err != nil {
+		return err
+	}
+	if err := ask(c, "short", "short"); err != nil {
+		return err
+	}
+	info, _ := conn.InfoOf(c)
+	fmt.Println(errors.Is(info.Fallback, syscall.EMFILE), info.Fallback)
+
+	release()
+	for began := time.Now(); !info.RDMA; info, _ = conn.InfoOf(c) {
+		if time.Since(began) > testbed.Patience {
+			return info.Fallback
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	return errors.Join(ask(c, "moved", "moved"), c.Close())
+})
+
+func TestGuestDialWithFewDescriptorsFreeMovesToRDMALater(t *testing.T) {
+	testbed.Guest(t)
+	testbed.EachDevice(t, func(t *testing.T, device string) {
+		r := rig.OnDevice(t, device, conn.Config{})
+		serveEach(t, r.ListenAfresh(), echoBack)
+		var children []*testbed.Child
+		for _, free := range []string{"1", "2", "3", "6"} {
+			child := dialWhileShort.Start(t, free, device, r.Address())
+			assert.Regexp(t, "^true ", child.Line(), "with %s free", free)
+			children = append(children, child)
+		}
+		for _, child := range children {
+			assert.NoError(t, child.Wait())
+		}
+	})
+}
+
 var askWithNoDescriptor = testbed.NewRole("ask with no descriptor", func([]string) error {
 	release, err := leaveDescriptors(0)
 	if err != nil {
