@@ -128,7 +128,8 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 	if err != nil {
 		return handshake.Outcome{}, err
 	}
-	defer a.t.storms.helloArrived(call.Remote.Addr(), greetedAfter)()
+	overloaded := greetedAfter >= slowHello || hello.Later != nil && hello.Later.Code == string(handshake.Overload)
+	defer a.t.storms.helloArrived(call.Remote.Addr(), overloaded)()
 	_ = a.socket.SetDeadline(time.Now().Add(handshakeLimit(hello.Terms))) // On a closed socket the next call fails too.
 	defer a.seat.idleAfter(patience, withoutVerdict, cancel)()
 	return a.t.side.Answer(ctx, &handshake.Socket{Conn: a.socket}, hello, call)

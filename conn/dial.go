@@ -74,6 +74,9 @@ type dial struct {
 	network, address string
 	messages         bool
 	remote           net.Addr // It is nil until a socket has connected.
+
+	// stormOver is set if RDMA was put off for a storm of dials. It is closed when those have connected.
+	stormOver <-chan struct{}
 }
 
 // withLimits applies the dialer's limits to ctx.
@@ -170,7 +173,7 @@ func (d *dial) establish(a agreement) (net.Conn, error) {
 	case a.plain != nil:
 		return d.t.newPlainConn(a.socket, a.plain, nil, wire.NotAStream)
 	}
-	return d.t.establish(a.socket, a.outcome, role{dialler: true, messages: d.messages})
+	return d.t.establish(a.socket, a.outcome, role{dialler: true, messages: d.messages, stormOver: d.stormOver})
 }
 
 // dialOver is a dial on a socket that exists already, which it takes over. It cannot

@@ -43,7 +43,10 @@ type engineConn struct {
 }
 
 // A role is which end of which kind of connection this is.
-type role struct{ dialler, messages bool }
+type role struct {
+	dialler, messages bool
+	stormOver         <-chan struct{} // If it is not nil, RDMA waits until it is closed.
+}
 
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
 	s, cfg := prepareEngineConn(t, socket, outcome.Peer, r)

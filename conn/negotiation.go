@@ -22,6 +22,10 @@ const (
 	// These bound the late hellos of one dial, to an unknown server and to a known one.
 	maxHellos      = 3
 	maxKnownHellos = 8
+
+	// While more dials than this have yet to connect to an address, they put RDMA off.
+	// Setting it up would take the processor from those whose deadlines are running.
+	stormDials = 128
 )
 
 // greetingPace keeps a storm of dials from connecting all its sockets before it sends the
@@ -70,10 +74,14 @@ func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *n
 
 // open connects a socket, and sends the hello.
 func (n *negotiation) open(ctx context.Context) error {
-	defer n.t.greeting.Release(n.address)
-	// Without a turn, the hello is only more likely to be late.
-	turn, _ := n.t.greeting.Hold(n.address).WaitUpTo(ctx, greetingPace, n.rdmaTimeout/2)
+	crowd := n.t.greeting.Join(n.address)
+	defer n.t.greeting.Leave(n.address)
+	inStorm := crowd.Size() > stormDials
+	turn, _ := crowd.WaitUpTo(ctx, greetingPace, n.rdmaTimeout/2) // Without one, the hello is only more likely to be late.
 	defer turn.End()
+	if (inStorm || crowd.Size() > stormDials) && n.postponement == nil && !n.t.side.Strict {
+		n.postponement, n.stormOver = handshake.ErrManyDials, crowd.Gone()
+	}
 
 	began := time.Now()
 	socket, err := n.connect(ctx)

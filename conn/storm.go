@@ -10,7 +10,8 @@ const (
 	// A host is in a storm while this many of its handshakes are under way.
 	stormHandshakes = 4
 
-	// It is so for stormMemory, too, after a hello that came slowHello or more after its connection.
+	// It is so for stormMemory, too, after a hello that says it is overloaded, or that came
+	// slowHello or more after its connection.
 	slowHello   = 50 * time.Millisecond
 	stormMemory = 2 * time.Second
 
@@ -26,8 +27,8 @@ type storms struct {
 }
 
 // helloArrived notes a handshake, which lasts until end is called.
-func (s *storms) helloArrived(from netip.Addr, after time.Duration) (end func()) {
-	if after >= slowHello {
+func (s *storms) helloArrived(from netip.Addr, overloaded bool) (end func()) {
+	if overloaded {
 		s.add(from, stormHandshakes)
 		time.AfterFunc(stormMemory, func() { s.add(from, -stormHandshakes) })
 	}

@@ -3,7 +3,6 @@ package handshake
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -168,17 +167,18 @@ func (d *dialAttempt) run() error {
 }
 
 func (d *dialAttempt) setUpInTime() error {
-	lift := d.limit(d.allowed)
+	began, lift := time.Now(), d.limit(d.allowed)
 	err := d.setUp()
-	timedOut := d.timedOut || errors.Is(d.ctx.Err(), context.DeadlineExceeded)
 	lift()
+	timedOut := d.timedOut || time.Since(began) >= d.allowed // The listener's time-out may have come first.
 	if err != nil && timedOut && Classify(err).Code == Path {
 		return d.explainTimeout(err)
 	}
 	return err
 }
 
-var errDialQueue = Overloaded("many connections were being dialled at once")
+// ErrManyDials is the refusal of a dialler that has more set-ups than it can take.
+var ErrManyDials = Overloaded("many connections were being dialled at once")
 
 // explainTimeout returns pathErr only if the path is the likely cause. That takes a long
 // wait, during which no other connection has got through to the same server. In a storm
@@ -186,11 +186,11 @@ var errDialQueue = Overloaded("many connections were being dialled at once")
 func (d *dialAttempt) explainTimeout(pathErr error) error {
 	switch {
 	case d.server.succeededSince(d.began), d.server.crowded.Load() && !d.Again && d.mayBeLate(d.offer.Terms):
-		return errDialQueue
+		return ErrManyDials
 	case time.Since(d.began) >= minTimeToJudge:
 		return pathErr
 	case d.queued:
-		return errDialQueue
+		return ErrManyDials
 	}
 	return Overloaded(fmt.Sprintf("the dial's deadline left only %v for that", d.Timeout.Round(time.Millisecond)))
 }

@@ -1,42 +1,54 @@
 package pace
 
-import "sync"
+import (
+	"sync"
+	"sync/atomic"
+)
 
-// Keyed has a [Queue] for each key, for as long as a caller holds it. The zero value is
+// Keyed has a [Crowd] for each key, for as long as that has a member. The zero value is
 // ready to use.
 type Keyed[K comparable] struct {
 	mu     sync.Mutex
-	queues map[K]*heldQueue
+	crowds map[K]*Crowd
 }
 
-type heldQueue struct {
+// A Crowd is the callers that are waiting for a turn with one key, or going ahead.
+type Crowd struct {
 	Queue
-	holders int
+	size atomic.Int64
+	gone chan struct{}
 }
 
-// Hold returns key's queue. The caller must call [Keyed.Release] when its turn is over.
-func (k *Keyed[K]) Hold(key K) *Queue {
+// Size returns how many members the crowd has now.
+func (c *Crowd) Size() int { return int(c.size.Load()) }
+
+// Gone returns a channel that is closed when the last member has left.
+func (c *Crowd) Gone() <-chan struct{} { return c.gone }
+
+// Join adds the caller to key's crowd, until it calls [Keyed.Leave].
+func (k *Keyed[K]) Join(key K) *Crowd {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.queues == nil {
-		k.queues = map[K]*heldQueue{}
+	if k.crowds == nil {
+		k.crowds = map[K]*Crowd{}
 	}
-	q := k.queues[key]
-	if q == nil {
-		q = new(heldQueue)
-		k.queues[key] = q
+	c := k.crowds[key]
+	if c == nil {
+		c = &Crowd{gone: make(chan struct{})}
+		k.crowds[key] = c
 	}
-	q.holders++
-	return &q.Queue
+	c.size.Add(1)
+	return c
 }
 
-// Release undoes one call of Hold.
-func (k *Keyed[K]) Release(key K) {
+// Leave undoes one call of Join.
+func (k *Keyed[K]) Leave(key K) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	q := k.queues[key]
-	q.holders--
-	if q.holders == 0 {
-		delete(k.queues, key)
+	c := k.crowds[key]
+	left := c.size.Add(-1)
+	if left == 0 {
+		close(c.gone)
+		delete(k.crowds, key)
 	}
 }
