@@ -75,8 +75,7 @@ type dial struct {
 	messages         bool
 	remote           net.Addr // It is nil until a socket has connected.
 
-	// stormOver is set if RDMA was put off for a storm of dials. It is closed when those have connected.
-	stormOver <-chan struct{}
+	dialStorm
 }
 
 // withLimits applies the dialer's limits to ctx.
@@ -173,7 +172,7 @@ func (d *dial) establish(a agreement) (net.Conn, error) {
 	case a.plain != nil:
 		return d.t.newPlainConn(a.socket, a.plain, nil, wire.NotAStream)
 	}
-	return d.t.establish(a.socket, a.outcome, role{dialler: true, messages: d.messages, stormOver: d.stormOver})
+	return d.t.establish(a.socket, a.outcome, role{dialler: true, messages: d.messages, dialStorm: d.dialStorm})
 }
 
 // dialOver is a dial on a socket that exists already, which it takes over. It cannot

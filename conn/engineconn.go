@@ -45,7 +45,7 @@ type engineConn struct {
 // A role is which end of which kind of connection this is.
 type role struct {
 	dialler, messages bool
-	stormOver         <-chan struct{} // If it is not nil, RDMA waits until it is closed.
+	dialStorm
 }
 
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {

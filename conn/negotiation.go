@@ -107,6 +107,7 @@ func (n *negotiation) start(ctx context.Context) {
 	n.done = make(chan agreement, 1)
 	n.t.workers.Go(func() {
 		defer n.cancel()
+		n.awaitCalm(ctx, n.rdmaTimeout) // Only a dial that has yet to connect can still fail.
 		n.done <- n.run(ctx)
 	})
 }

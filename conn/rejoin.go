@@ -99,13 +99,7 @@ func (r *rejoiner) dial(lines handshake.Lines, call handshake.Call, first delay)
 	defer retry.Close()
 	r.retry.Store(retry)
 	defer r.retry.CompareAndSwap(retry, nil)
-	if stormOver := r.s.stormOver; stormOver != nil {
-		select {
-		case <-stormOver:
-		case <-time.After(handshake.DialTimeout): // It may be a steady load.
-		case <-r.s.ctx.Done():
-		}
-	}
+	r.s.awaitCalm(r.s.ctx, handshake.DialTimeout)
 	if first == afterBackOff {
 		if err := sleep(r.s.ctx, r.backOff.Next(time.Now(), rand.Float64())); err != nil {
 			return err

@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"context"
 	"net/netip"
 	"sync"
 	"time"
@@ -52,4 +53,22 @@ func (s *storms) underWay(from netip.Addr) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.weight[from] >= stormHandshakes
+}
+
+// A dialStorm is the dials for whose sake a connection has put its own work off. The zero
+// value is none.
+type dialStorm struct {
+	stormOver <-chan struct{} // It is closed when they have all connected.
+}
+
+// awaitCalm waits for the storm's end, but no longer than limit, as it may be a steady load.
+func (s dialStorm) awaitCalm(ctx context.Context, limit time.Duration) {
+	if s.stormOver == nil {
+		return
+	}
+	select {
+	case <-s.stormOver:
+	case <-time.After(limit):
+	case <-ctx.Done():
+	}
 }

@@ -155,6 +155,7 @@ func (s *Side) answerPairs(a *attempt, line *wire.Line, token []byte, sites []rd
 		if err := s.join(a, line.Pair, token, sites); err != nil {
 			return err
 		}
+		// The dialler's next Pair line ends the proof, and takes the place of this one.
 		ctx, cancel := context.WithCancel(a.ctx)
 		next := make(chan *wire.Line)
 		go func() {
@@ -167,6 +168,13 @@ func (s *Side) answerPairs(a *attempt, line *wire.Line, token []byte, sites []rd
 			}
 		}()
 		err := a.link.Prove(ctx, false)
+		if err == nil {
+			// The dialler may have stopped waiting just as the proof came.
+			select {
+			case <-a.heard:
+			case <-ctx.Done():
+			}
+		}
 		cancel()
 		line = <-next
 		if line == nil {

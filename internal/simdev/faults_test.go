@@ -48,7 +48,7 @@ func TestPortThatIsDownCarriesNothing(t *testing.T) {
 		r.b.polls()
 		r.b.SetPortState(r.b.name, verbs.PortActive)
 		r.b.polls()
-		time.Sleep(ackUnit << ackTimeout) // The request is then resent.
+		time.Sleep(ackUnit<<ackTimeout + time.Millisecond) // The request is then resent.
 		r.b.polls(verbs.Success)
 	})
 }

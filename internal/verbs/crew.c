@@ -10,6 +10,7 @@
 
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -88,7 +89,14 @@ static void *serve(void *crew);
 static int hire(struct vl_crew *crew)
 {
 	pthread_t thread;
+	sigset_t blocked, before;
+
+	// On a thread that is not Go's, SIGPIPE would end the process. SIGURG interrupts a call.
+	sigfillset(&blocked);
+	sigdelset(&blocked, SIGURG);
+	pthread_sigmask(SIG_SETMASK, &blocked, &before);
 	int error = pthread_create(&thread, NULL, serve, crew);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	if (!error) {
 		pthread_detach(thread);
 		crew->threads++;

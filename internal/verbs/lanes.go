@@ -25,7 +25,9 @@ const (
 	callsPerDevice = 2
 	callsPerLane   = 2 * callsPerDevice
 
-	maxQuickBytes = 1 << 20
+	// This is the size of a pool's largest slab, which is registered under the budget's lock
+	// and so must not queue behind the application's large buffers.
+	maxQuickBytes = 2 << 20
 )
 
 // A lane bounds the calls of one kind that run at once in the whole process.

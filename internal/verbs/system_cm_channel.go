@@ -25,6 +25,9 @@ const (
 	// a peer or a device does between the change and its discovery can be lost.
 	reviveEvery = time.Second
 
+	// renewWithin is how long a renewal waits for the calls that are under way.
+	renewWithin = 2 * time.Second
+
 	// maxRenewals bounds the renewals for one call. A program changes its groups, its
 	// group and its user in turn, and each change can overtake one.
 	maxRenewals = 8
@@ -144,7 +147,15 @@ func (c *eventChannel) do(use func(*cmFile) error) error {
 
 // renew replaces the stale file, unless another caller has.
 func (c *eventChannel) renew(stale *cmFile) error {
-	c.calls.Lock()
+	// A call can be stuck, as in ibacm, and Lock would then hold up all others behind it.
+	for began := time.Now(); !c.calls.TryLock(); time.Sleep(time.Millisecond) {
+		if c.current() != stale {
+			return nil
+		}
+		if time.Since(began) > renewWithin {
+			return syscall.EACCES
+		}
+	}
 	spent, err := c.replace(stale)
 	c.calls.Unlock()
 	for _, file := range spent {
@@ -173,7 +184,8 @@ func (c *eventChannel) replace(stale *cmFile) (spent []*cmFile, err error) {
 	return nil, syscall.EACCES
 }
 
-// moveIDs brings every id to c.file. The caller holds c.calls alone.
+// moveIDs brings every id to c.file, and returns the error that ended its reading of
+// events: EAGAIN if all went well. The caller holds c.calls alone.
 func (c *eventChannel) moveIDs() error {
 	c.mu.Lock()
 	ids := maps.Clone(c.ids)
@@ -291,7 +303,7 @@ func (c *eventChannel) NextEvent() (event CMEvent, err error) {
 				time.Sleep(reviveEvery) // An error would end connections that still work.
 			}
 		case err == nil || c.current() == file:
-			return event, err
+			return event, err // An error from a file that has been replaced means nothing.
 		}
 	}
 	return CMEvent{}, ErrClosed
