@@ -85,6 +85,8 @@ func TestGuestRDMACgroupIsNamed(t *testing.T) {
 	limit := func(limits string) {
 		testbed.Shell(t, fmt.Sprintf("echo %s %s >/tmp/cgroup/limited/rdma.max", device, limits))
 	}
+	// Linux 6.12 can crash at a device's removal if a cgroup was removed with limits on it.
+	defer limit("hca_handle=max hca_object=max")
 	for _, limits := range []string{"hca_handle=1 hca_object=max", "hca_handle=max hca_object=3"} {
 		limit(limits)
 		limited := puppetRole.Start(t, device)
