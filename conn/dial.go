@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/wire"
 )
@@ -42,8 +43,9 @@ func (t *Transport) dial(ctx context.Context, network, address string, messages 
 
 	d := &dial{t: t, dialer: *cmp.Or(t.cfg.Dialer, new(net.Dialer)), network: network, address: address, messages: messages}
 	ctx, cancel := d.withLimits(ctx)
-	defer cancel()
-	defer context.AfterFunc(t.ctx, cancel)()
+	d.underWay.Value = cancel
+	t.cancelAtClose(&d.underWay)
+	defer t.endDial(&d.underWay)
 
 	c, err := t.handOut(d.run(ctx))
 	if err == nil {
@@ -75,15 +77,18 @@ type dial struct {
 	messages         bool
 	remote           net.Addr // It is nil until a socket has connected.
 
+	underWay fifo.Node[context.CancelFunc]
+
 	dialStorm
 }
 
 // withLimits applies the dialer's limits to ctx.
 func (d *dial) withLimits(ctx context.Context) (context.Context, context.CancelFunc) {
 	deadline := d.dialer.Deadline
-	timeout := time.Now().Add(d.dialer.Timeout)
-	if d.dialer.Timeout != 0 && (deadline.IsZero() || timeout.Before(deadline)) {
-		deadline = timeout
+	if d.dialer.Timeout != 0 {
+		if timeout := time.Now().Add(d.dialer.Timeout); deadline.IsZero() || timeout.Before(deadline) {
+			deadline = timeout
+		}
 	}
 	d.dialer.Deadline = time.Time{} // A pending connection may dial again after it.
 	if deadline.IsZero() {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/pace"
@@ -52,6 +53,7 @@ type Transport struct {
 	busy   sync.WaitGroup // Close waits for dials, listeners, engines and their returns to RDMA.
 
 	mu         sync.Mutex
+	dials      fifo.List[context.CancelFunc]
 	conns      map[connection]struct{}
 	listeners  map[*listener]struct{}
 	endedStats ConnStats // It adds up the connections that have ended.
@@ -148,6 +150,23 @@ func (t *Transport) beginCall(network string) error {
 	return nil
 }
 
+// cancelAtClose has Close call a dial's function. That is far cheaper than a context.AfterFunc.
+func (t *Transport) cancelAtClose(dial *fifo.Node[context.CancelFunc]) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.dials.Push(dial)
+	if t.ctx.Err() != nil {
+		dial.Value()
+	}
+}
+
+func (t *Transport) endDial(dial *fifo.Node[context.CancelFunc]) {
+	dial.Value()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	dial.Remove()
+}
+
 // admit adds a new connection to the Transport, or discards it if that has closed.
 func (t *Transport) admit(c connection) (net.Conn, error) {
 	if !t.track(c) {
@@ -201,6 +220,9 @@ func (t *Transport) Close() error {
 	}
 	t.mu.Lock()
 	t.cancel()
+	for dial := t.dials.Front(); dial != nil; dial = dial.Next() {
+		dial.Value()
+	}
 	listeners := slices.Collect(maps.Keys(t.listeners))
 	t.mu.Unlock()
 	for _, l := range listeners {

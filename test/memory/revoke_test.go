@@ -128,12 +128,14 @@ func TestRevokedWindowsAreForgottenOnTCP(t *testing.T) {
 		_, server := r.Pair()
 		memory, _ := r.Expose(server, 8, conn.MayGet) // This one stays.
 		const times = 3000
+		time.Sleep(time.Second)
 		before := rig.LiveHeap()
 		for range times {
 			w, err := server.Expose(r.Ctx, rig.Whole(memory), conn.MayGet)
 			require.NoError(b, err)
 			require.NoError(b, w.Revoke(r.Ctx))
 		}
+		time.Sleep(time.Second) // The socket's writer holds a large batch until it has finished.
 		assert.Less(b, rig.LiveHeap()-before, int64(32*times))
 	})
 }
