@@ -8,6 +8,12 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
+func (p *Pool) idlers() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.idle)
+}
+
 func TestGoroutinesAreReusedAndThenEnd(t *testing.T) {
 	for name, end := range map[string]func(*Pool){"idle": func(*Pool) { time.Sleep(2 * idleFor) }, "closed": (*Pool).Close} {
 		t.Run(name, func(t *testing.T) {
@@ -22,11 +28,11 @@ func TestGoroutinesAreReusedAndThenEnd(t *testing.T) {
 						release <- struct{}{}
 					}
 					synctest.Wait()
-					assert.Len(t, p.idle, 3)
+					assert.Equal(t, 3, p.idlers())
 				}
 				end(&p)
 				synctest.Wait()
-				assert.Empty(t, p.idle)
+				assert.Zero(t, p.idlers())
 
 				p.Go(func() { <-release })
 				p.Close()
