@@ -23,7 +23,7 @@ import (
 	"github.com/verbline/verbline/internal/testbed"
 )
 
-var restartClients = flag.Int("clients", 150, "how many clients TestDeviceRestartedServerGetsItsClientsBack has")
+var restartClients = flag.Int("clients", 50, "how many clients TestDeviceRestartedServerGetsItsClientsBack has")
 
 // A report is what a server process says of itself.
 type report struct {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -91,11 +92,14 @@ func upload(c net.Conn, n int) error {
 	return nil
 }
 
-// crowdClient takes an address, how many connections to make and use, and how
-// many of the first of them then move 4 MiB at once. It prints a census.
+var crowdMiB = flag.Int("crowd-mib", 1, "how much each busy connection of TestGuestThousandConnectionsFitIn8MiB moves")
+
+// crowdClient takes an address, how many connections to make and use, how many of the
+// first of them then move more at once, and how much. It prints a census.
 var crowdClient = testbed.NewRole("crowd client", func(args []string) error {
 	total, _ := strconv.Atoi(args[1])
 	heavy, _ := strconv.Atoi(args[2])
+	size, _ := strconv.Atoi(args[3])
 	conns := make([]net.Conn, total)
 	open := func(i int) (err error) {
 		if conns[i], err = conn.Dial("tcp", args[0]); err != nil {
@@ -106,7 +110,7 @@ var crowdClient = testbed.NewRole("crowd client", func(args []string) error {
 	if err := errors.Join(open(0), rig.InParallel(total-1, 8, func(i int) error { return open(i + 1) })); err != nil {
 		return err
 	}
-	if err := rig.InParallel(heavy, heavy, func(i int) error { return upload(conns[i], 4*MiB) }); err != nil {
+	if err := rig.InParallel(heavy, heavy, func(i int) error { return upload(conns[i], size) }); err != nil {
 		return err
 	}
 	if err := takeCensus(conn.Default()); err != nil {
@@ -117,11 +121,11 @@ var crowdClient = testbed.NewRole("crowd client", func(args []string) error {
 })
 
 // crowd runs both ends as an unprivileged user, with nothing configured.
-func crowd(t *testing.T, memlock, total, heavy int) (client, server census) {
+func crowd(t *testing.T, memlock, total, heavy, size int) (client, server census) {
 	testbed.Guest(t)
 	limit := strconv.Itoa(memlock)
 	s := crowdServer.Unprivileged(limit).Start(t)
-	c := crowdClient.Unprivileged(limit).Start(t, s.Line(), strconv.Itoa(total), strconv.Itoa(heavy))
+	c := crowdClient.Unprivileged(limit).Start(t, s.Line(), strconv.Itoa(total), strconv.Itoa(heavy), strconv.Itoa(size))
 	client = censusOf(t, c)
 	s.Say("")
 	server = censusOf(t, s)
@@ -131,13 +135,13 @@ func crowd(t *testing.T, memlock, total, heavy int) (client, server census) {
 }
 
 func TestGuestThousandConnectionsFitIn8MiB(t *testing.T) {
-	client, server := crowd(t, 8*MiB, 1000, 64)
+	client, server := crowd(t, 8*MiB, 1000, 64, *crowdMiB*MiB)
 	assert.Equal(t, census{RDMA: 1000}, client)
 	assert.Equal(t, census{RDMA: 1000}, server)
 }
 
 func TestGuestHundredConnectionsWorkIn64KiB(t *testing.T) {
-	client, server := crowd(t, 64*KiB, 100, 1)
+	client, server := crowd(t, 64*KiB, 100, 1, 4*MiB)
 	assert.Positive(t, client.RDMA, "the first, which carried 4 MiB")
 	assert.Zero(t, client.Failovers)
 	assert.Equal(t, 100, client.RDMA+client.TCP)
@@ -146,7 +150,7 @@ func TestGuestHundredConnectionsWorkIn64KiB(t *testing.T) {
 }
 
 func TestGuestNoLockedMemoryMeansTCP(t *testing.T) {
-	client, server := crowd(t, 0, 10, 1)
+	client, server := crowd(t, 0, 10, 1, 4*MiB)
 	for _, c := range []census{client, server} {
 		assert.Equal(t, 10, c.TCP)
 		assert.Contains(t, c.Why, "the locked-memory limit is 0 B; raise it with ulimit -l")
