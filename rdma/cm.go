@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,8 @@ import (
 type manager struct {
 	host *Host
 	cm   verbs.CM
+
+	closing sync.Once
 
 	mu   sync.Mutex
 	ids  map[uint64]*cmID
@@ -76,13 +79,12 @@ func (m *manager) working() bool {
 func (m *manager) closeIfIdle() bool {
 	m.mu.Lock()
 	idle := len(m.ids) == 0 && m.busy == 0
-	first := idle && m.ids != nil
-	if first {
+	if idle {
 		m.ids, m.err = nil, verbs.ErrClosed
 	}
 	m.mu.Unlock()
-	if first {
-		_ = m.cm.Close()
+	if idle {
+		m.closing.Do(func() { _ = m.cm.Close() }) // A second caller waits, so that Trim leaves nothing open.
 	}
 	return idle
 }
@@ -182,14 +184,11 @@ func (m *manager) dispatch() {
 
 // failAll ends every id, since the channel will deliver no more events.
 func (m *manager) failAll(err error) {
-	if m.enter() != nil {
-		return
-	}
-	defer m.leave()
 	m.mu.Lock()
-	m.err = err
+	m.err = cmp.Or(m.err, err)
 	ids := slices.Collect(maps.Values(m.ids))
 	m.mu.Unlock()
+	m.closeIfIdle() // Otherwise the last id to close does so.
 	for _, id := range ids {
 		id.queue(verbs.CMEvent{Type: verbs.CMConnectError, Status: -int(syscall.EIO)})
 		id.end(err)
