@@ -33,11 +33,10 @@ func ignoreInput(fd int) error {
 	var unread [4 << 10]byte
 	for {
 		n, _, err := unix.Recvfrom(fd, unread[:], unix.MSG_DONTWAIT|unix.MSG_TRUNC)
-		switch {
-		case err == unix.EAGAIN || err == nil && n == 0:
+		if err != nil || n == 0 {
+			// A reset is no failure. What was discarded before it may have been the peer's
+			// word that it has everything, and TCP's Close does not report one either.
 			return nil
-		case err != nil:
-			return err
 		}
 	}
 }

@@ -81,3 +81,19 @@ func TestUnknownSocketHasNoKernel(t *testing.T) {
 	pipe, _ := net.Pipe()
 	assert.Nil(t, kernelUnder(pipe))
 }
+
+// A peer that has had everything says so and closes, and a late tail then draws a reset.
+// Entrust discards that word unread, so it must not leave Close to report the reset.
+func TestSocketThatWasResetAfterThePeersLastWordIsSafe(t *testing.T) {
+	writer, reader, _ := fullSocket(t)
+	require.NoError(t, errors.Join(testbed.Send(reader, 2, 32, 32), reader.Close()))
+	testbed.Eventually(t, "the reset has come", func() (reset bool) {
+		control(t, writer, func(fd int) error {
+			_, err := unix.Getpeername(fd)
+			reset = err != nil
+			return nil
+		})
+		return reset
+	})
+	assert.True(t, kernelUnder(writer).Entrust())
+}
