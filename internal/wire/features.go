@@ -14,10 +14,13 @@ const (
 
 	// MorePairs lets a dialler send several Pair lines in one handshake, and name a GID in them.
 	MorePairs Features = 1 << 2
+
+	// KeySpans lets a window have several keys, each given by a KeySpan item.
+	KeySpans Features = 1 << 3
 )
 
 // Supported is every feature that this code has.
-const Supported = LateRDMA | MorePairs | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

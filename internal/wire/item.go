@@ -20,7 +20,23 @@ const (
 	Revoked Tag = 10 // window
 	Do      Tag = 11 // window, offset, size; the operand. Mode is a Verb, and Aux a Reducer
 	Done    Tag = 12 // the result of the oldest Do. Mode 1 means that the window had gone
+	KeySpan Tag = 13 // window, address, SpanKey, for link Aux. Mode is log2 of the span's size
 )
+
+// A span is the part of a window that one key opens. Span i begins at byte i<<Mode.
+const (
+	MinSpanShift = 16
+	MaxSpanShift = 62
+
+	// MaxSpans bounds the spans that have a key, in all the open windows of one side.
+	MaxSpans = 1 << 16
+)
+
+// SpanKey returns the last argument of a KeySpan.
+func SpanKey(index, key uint32) uint64 { return uint64(index)<<32 | uint64(key) }
+
+// SplitSpanKey is the reverse of [SpanKey].
+func SplitSpanKey(arg uint64) (index, key uint32) { return uint32(arg >> 32), uint32(arg) }
 
 // The modes of items that have two.
 const (
@@ -45,6 +61,7 @@ const (
 var itemShapes = [...]struct{ args, payload int }{
 	Whole: {0, MaxItem}, Begin: {1, MaxHeader}, Body: {0, MaxItem}, Abort: {}, Room: {1, 0}, Place: {3, 0},
 	Open: {2, 0}, Key: {3, 0}, Revoke: {1, 0}, Revoked: {1, 0}, Do: {3, MaxPiece}, Done: {0, MaxPiece},
+	KeySpan: {3, 0},
 }
 
 // An Item is the head of an item, and its arguments.

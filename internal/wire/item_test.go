@@ -33,6 +33,8 @@ var goldenItems = map[string]Item{
 	"08 00 0201 00000000 0807060504030201 1817161514131211 2827262524232221": {Tag: Key, Aux: 0x0102, Args: [MaxArgs]uint64{argA, argB, argC}},
 	"0b 04 0102 c07f0000 0807060504030201 1817161514131211 2827262524232221": {
 		Tag: Do, Mode: uint8(GetAccumulate), Aux: uint16(Min | Float64), Payload: MaxPiece, Args: [MaxArgs]uint64{argA, argB, argC}},
+	"0d 1e 0201 00000000 0807060504030201 1817161514131211 2827262524232221": {
+		Tag: KeySpan, Mode: 30, Aux: 0x0102, Args: [MaxArgs]uint64{argA, argB, SpanKey(0x21222324, 0x25262728)}},
 }
 
 func TestGoldenItems(t *testing.T) {
@@ -53,7 +55,7 @@ func TestGoldenItems(t *testing.T) {
 }
 
 func TestUnknownItemsAndReducersAreRefused(t *testing.T) {
-	for _, head := range []string{"00 00 0000 00000000", "0d 00 0000 00000000", "ff 00 0000 00000000", "01 00 0000 ffffffff"} {
+	for _, head := range []string{"00 00 0000 00000000", "fe 00 0000 00000000", "ff 00 0000 00000000", "01 00 0000 ffffffff"} {
 		assert.Error(t, new(Item).Parse(unhex(t, head)), head)
 	}
 	for r, want := range map[Reducer]bool{Sum | Int64: true, Replace | Float64: true, Replace + 1: false, Float64 + Uint64: false} {
