@@ -93,8 +93,22 @@ func (b Buffer) Slice(from, to int) Buffer {
 	return b.t.newBuffer(b.part.Cut(from, to).Retain())
 }
 
+// Section is [Buffer.Slice] for bytes that are to be waited for by themselves. Wait on a
+// section ignores the rest of the allocation: it returns once the slices of that section
+// have been released, and every connection is done with them.
+//
+// So to learn when one send, Put or Get is over, pass the call a slice of a section, and
+// wait on the section. Making one allocates, so keep it for the next call.
+func (b Buffer) Section(from, to int) Buffer {
+	if !b.live() {
+		return Buffer{}
+	}
+	return b.t.newBuffer(b.part.Cut(from, to).Section())
+}
+
 // Wait returns once b is the only reference to its memory: every slice has been
-// released, and every connection is done with it.
+// released, and every connection is done with it. That is the whole allocation, unless b
+// is a [Buffer.Section] or a slice of one.
 func (b Buffer) Wait(ctx context.Context) error {
 	if !b.live() {
 		return ErrReleased

@@ -5,7 +5,6 @@ package buffer
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 )
 
@@ -16,21 +15,26 @@ type block struct {
 	mapping  Mapping // It is nil for a block on the heap.
 	adopted  bool
 	readOnly bool
-	refs     atomic.Int32
-
-	mu    sync.Mutex
-	alone chan struct{} // It is closed when one reference is left, and is nil while nobody waits.
+	references
 
 	keys  []*Key      // keysMu guards it.
 	keyed atomic.Bool // This says, without the lock, that keys is not empty.
 	stale bool        // The block has been idle since the pool's last sweep.
 }
 
+// A section counts some of a block's references apart from the rest. While it has any,
+// it holds one on its parent.
+type section struct {
+	references
+	parent Part
+}
+
 // A Part is some bytes of a block. Whoever has retained it keeps the block alive.
 // The zero Part is none.
 type Part struct {
-	Bytes []byte
-	block *block
+	Bytes   []byte
+	block   *block
+	section *section // If it is nil, the block counts the part's references.
 }
 
 // Valid reports whether p is part of anything.
@@ -40,53 +44,45 @@ func (p Part) Valid() bool { return p.block != nil }
 func (p Part) ReadOnly() bool { return p.block.readOnly }
 
 // Cut returns some of p, without retaining it.
-func (p Part) Cut(from, to int) Part { return Part{p.Bytes[from:to:to], p.block} }
+func (p Part) Cut(from, to int) Part { return Part{p.Bytes[from:to:to], p.block, p.section} }
 
-// Retain adds a reference, for a caller that has one already.
+// Section returns a new reference to p. It and the parts that are cut from it are counted
+// by themselves, so that [Part.Wait] on them ignores the rest of the block.
+func (p Part) Section() Part { return Part{p.Bytes, p.block, &section{parent: p}}.Retain() }
+
+func (p Part) counted() *references {
+	if p.section != nil {
+		return &p.section.references
+	}
+	return &p.block.references
+}
+
+// Retain adds a reference, for a caller that has one to the same block. That may be in
+// another section, as when a key is used again.
 func (p Part) Retain() Part {
-	p.block.refs.Add(1)
+	if p.counted().add() && p.section != nil {
+		p.section.parent.Retain()
+	}
 	return p
 }
 
 // Release drops a reference. It does nothing for the zero Part.
 func (p Part) Release() {
-	b := p.block
-	if b == nil {
+	if p.block == nil {
 		return
 	}
-	switch b.refs.Add(-1) {
-	case 0:
-		b.pool.put(b)
-	case 1:
-		b.mu.Lock()
-		if b.alone != nil {
-			close(b.alone)
-			b.alone = nil
-		}
-		b.mu.Unlock()
+	switch last := p.counted().drop(); {
+	case !last:
+	case p.section != nil:
+		p.section.parent.Release()
+	default:
+		p.block.pool.put(p.block)
 	}
 }
 
-// Wait returns once the caller has the only reference, or ctx has ended.
-func (p Part) Wait(ctx context.Context) error {
-	for b := p.block; ; {
-		b.mu.Lock()
-		if b.refs.Load() <= 1 {
-			b.mu.Unlock()
-			return nil
-		}
-		if b.alone == nil {
-			b.alone = make(chan struct{})
-		}
-		alone := b.alone
-		b.mu.Unlock()
-		select {
-		case <-alone:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-}
+// Wait returns once the caller has the only reference in p's section, or in its block if
+// it has none, or ctx has ended.
+func (p Part) Wait(ctx context.Context) error { return p.counted().awaitAlone(ctx) }
 
 // Mapping returns the whole mapping that p lies in, or nil if p is on the heap.
 func (p Part) Mapping() Mapping { return p.block.mapping }

@@ -58,7 +58,7 @@ func NewPool(mapper Mapper) *Pool { return &Pool{mapper: mapper} }
 // firstPart returns the first reference to a block that had none.
 func firstPart(b *block, n int) Part {
 	b.refs.Store(1)
-	return Part{b.bytes[:n:n], b}
+	return Part{Bytes: b.bytes[:n:n], block: b}
 }
 
 // Adopt returns the application's own memory as a part.
