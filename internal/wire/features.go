@@ -17,6 +17,10 @@ const (
 
 	// KeySpans lets a window have several keys, each given by a KeySpan item.
 	KeySpans Features = 1 << 3
+
+	// QueuedOffers lets several offers of a message's body be open at once, and lets a side
+	// end its messages while its other items go on.
+	QueuedOffers Features = 1 << 4
 )
 
 // Supported is every feature that this code has.

@@ -21,6 +21,8 @@ const (
 	Do      Tag = 11 // window, offset, size; the operand. Mode is a Verb, and Aux a Reducer
 	Done    Tag = 12 // the result of the oldest Do. Mode 1 means that the window had gone
 	KeySpan Tag = 13 // window, address, SpanKey, for link Aux. Mode is log2 of the span's size
+	Settle  Tag = 14 // the Begins up to a queued offer. Mode says what becomes of its body
+	End     Tag = 15 // no message follows
 )
 
 // A span is the part of a window that one key opens. Span i begins at byte i<<Mode.
@@ -61,7 +63,7 @@ const (
 var itemShapes = [...]struct{ args, payload int }{
 	Whole: {0, MaxItem}, Begin: {1, MaxHeader}, Body: {0, MaxItem}, Abort: {}, Room: {1, 0}, Place: {3, 0},
 	Open: {2, 0}, Key: {3, 0}, Revoke: {1, 0}, Revoked: {1, 0}, Do: {3, MaxPiece}, Done: {0, MaxPiece},
-	KeySpan: {3, 0},
+	KeySpan: {3, 0}, Settle: {1, 0}, End: {},
 }
 
 // An Item is the head of an item, and its arguments.

@@ -25,6 +25,8 @@ var goldenItems = map[string]Item{
 	"05 00 0000 00000000 0807060504030201": {Tag: Room, Args: [MaxArgs]uint64{argA}},
 	"09 00 0000 00000000 0807060504030201": {Tag: Revoke, Args: [MaxArgs]uint64{argA}},
 	"0a 00 0000 00000000 0807060504030201": {Tag: Revoked, Args: [MaxArgs]uint64{argA}},
+	"0e 02 0000 00000000 0807060504030201": {Tag: Settle, Mode: Forced, Args: [MaxArgs]uint64{argA}},
+	"0f 00 0000 00000000":                  {Tag: End},
 	"0c 01 0000 c07f0000":                  {Tag: Done, Mode: 1, Payload: MaxPiece},
 
 	"07 05 0000 00000000 0807060504030201 1817161514131211": {Tag: Open, Mode: uint8(MayRead | MayUpdate), Args: [MaxArgs]uint64{argA, argB}},
