@@ -138,9 +138,8 @@ func (b Buffer) takeOver() bool {
 	return true
 }
 
-// passTo runs call, which retains what it needs of b, and releases b if call
-// succeeds. If written is set, read-only memory is refused.
-func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
+// lendTo runs call on b's memory. If written is set, read-only memory is refused.
+func (b Buffer) lendTo(written bool, call func(buffer.Part) error) error {
 	switch {
 	case !b.live():
 		return ErrReleased
@@ -149,9 +148,14 @@ func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
 	}
 	// A Release that races with the call must not free the memory under it.
 	defer b.part.Retain().Release()
-	if err := call(b.part); err != nil {
+	return call(b.part)
+}
+
+// passTo is lendTo for a call that retains what it needs of b. It releases b if call succeeds.
+func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
+	if err := b.lendTo(written, call); err != nil {
 		return err
 	}
-	_ = b.Release() // If it lost that race, the call has still been made.
+	_ = b.Release() // If it lost a race with another, the call has still been made.
 	return nil
 }

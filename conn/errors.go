@@ -26,7 +26,8 @@ var (
 	// or would let the peer do so.
 	ErrReadOnly = errors.New("the buffer's memory is read-only")
 
-	// ErrOutOfBounds means that an operation reaches outside its window.
+	// ErrOutOfBounds means that an operation reaches outside its window, or that a
+	// segment of a batch reaches outside that or its local buffer.
 	ErrOutOfBounds = errOutOfBounds
 
 	// ErrMisaligned means that an atomic operation's offset is not a multiple of 8,

@@ -15,9 +15,12 @@ import (
 // Put copies p to the peer's window at offset. It returns once p may be reused,
 // and [MessageConn.Flush] says when the bytes are there.
 //
-// A connection's one-sided operations take effect in the order that they were
-// started. On RDMA the peer's device does Put and Get, even while the peer's process
-// is paused. The peer's library does the other operations.
+// A one-sided operation takes effect after those on its connection whose calls had
+// returned when it was made. On RDMA the peer's device does Put and Get, even while the
+// peer's process is paused. The peer's library does the other operations.
+//
+// Flush serves one writer at a time. Goroutines that write on one connection without
+// taking turns should use [MessageConn.PutBatch], which has a result of its own.
 func (c *MessageConn) Put(ctx context.Context, h Handle, offset int, p []byte) error {
 	return c.do(ctx, "put", &rma.Request{Verb: wire.Put, Window: h.id, Offset: offset, Size: len(p), Operand: p})
 }
@@ -39,6 +42,9 @@ func (c *MessageConn) PutBuffer(ctx context.Context, h Handle, offset int, b Buf
 
 // GetBuffer starts a Get into b, and takes b over unless it fails; so pass a
 // [Buffer.Slice]. The bytes are there once [MessageConn.Flush] has returned.
+//
+// It cannot be cancelled once it has started, as [MessageConn.GetBatch] can. If its Flush is cut
+// short it goes on, but a later Get or GetBatch no longer waits for it.
 func (c *MessageConn) GetBuffer(ctx context.Context, h Handle, offset int, b Buffer) error {
 	return c.opError("get", b.passTo(true, func(part buffer.Part) error {
 		_, err := c.operate(ctx, &rma.Request{
@@ -60,8 +66,13 @@ func (c *MessageConn) operate(ctx context.Context, r *rma.Request) (word uint64,
 }
 
 // Flush waits until the one-sided operations that were started before it have taken
-// effect. If one has failed since its call returned, Flush says so, once for the
-// whole connection: after a failover that is [ErrUnknownOutcome].
+// effect. It leaves out Get and the batches, whose own calls wait. If an operation has
+// failed since its call returned, Flush says so, once for the whole connection: after
+// a failover that is [ErrUnknownOutcome].
+//
+// So Flush serves one writer at a time. If two goroutines share it, one may be told of
+// the other's loss, and the other then gets nil although its bytes never arrived.
+// Such writers should use [MessageConn.PutBatch].
 func (c *MessageConn) Flush(ctx context.Context) error {
 	if err := c.checkCall(ctx); err != nil {
 		return c.opError("flush", err)

@@ -27,7 +27,7 @@ type ConnStats struct {
 	TCP        Traffic // TCP counts what was sent over the socket.
 
 	BytesReceived int64 // BytesReceived counts the payload that has arrived.
-	BytesCopied   int64 // BytesCopied counts the bytes of message bodies, sent or received, that this end copied.
+	BytesCopied   int64 // BytesCopied counts the bytes of message bodies and one-sided operations that this end copied.
 	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive.
 	Failovers     int64 // Failovers counts the moves from RDMA to TCP.
 	MovesToRDMA   int64 // MovesToRDMA counts the moves from TCP to RDMA: after a late start, or a failover.

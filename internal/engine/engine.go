@@ -161,7 +161,7 @@ func (e *Engine) Stats() Stats {
 	stats := e.stats
 	stats.Received = int64(e.stream.Received())
 	if e.Messages != nil {
-		stats.Copied += e.Messages.conn.Copied
+		stats.Copied += e.Messages.conn.Copied + e.Messages.rma.Copied
 	}
 	return stats
 }

@@ -28,6 +28,7 @@ type Messages struct {
 func newMessages(e *Engine, cfg message.Config) *Messages {
 	m := &Messages{e: e, conn: message.New(e.stream, &e.due, cfg)}
 	m.rma = rma.New(&m.conn.Writer, &e.due, rand.Uint64N(1<<63)+1)
+	m.rma.Features = e.cfg.Features
 	m.conn.Parser.Operations = m.rma
 	m.offerBy.waiter = &e.callers.writer
 	return m

@@ -1,10 +1,21 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"net"
+	"time"
 
+	"github.com/verbline/verbline/internal/path"
 	"github.com/verbline/verbline/internal/rma"
+)
+
+const (
+	// haltPatience is how long a link may finish no transfer while a cancelled batch waits for it.
+	haltPatience = 250 * time.Millisecond
+
+	// That time is counted in steps, so that a process that was paused does not blame the link.
+	haltStep = 50 * time.Millisecond
 )
 
 // Do carries out r, and returns when that has no more need of the caller's slices.
@@ -35,6 +46,8 @@ func (m *Messages) do(ctx context.Context, r *rma.Request, w *waiter) (word uint
 			err = m.sendError(ctx)
 		}
 		if err != nil {
+			initiator.Halt(op)
+			m.awaitDevice(op, w)
 			return 0, initiator.Abandon(op, err)
 		}
 	}
@@ -43,6 +56,43 @@ func (m *Messages) do(ctx context.Context, r *rma.Request, w *waiter) (word uint
 		return 0, err
 	}
 	return word, nil
+}
+
+// awaitDevice waits until no request can touch the buffer of a batch that has been halted.
+// A posted request cannot be withdrawn, so if they stall, only the end of the link does that.
+func (m *Messages) awaitDevice(op *rma.Operation, w *waiter) {
+	if op.OnDevice() == 0 {
+		return
+	}
+	e, patience := m.e, haltPatience
+	if e.cfg.Strict {
+		patience = max(patience, cmp.Or(e.cfg.PathTimeout, time.Second)) // The connection would end too.
+	}
+	step := &deadline{waiter: w}
+	step.set(e, time.Now().Add(haltStep))
+	defer step.clear()
+	for transfers, stalled := e.transfersDone(), time.Duration(0); op.OnDevice() > 0; {
+		e.wait(w)
+		if !step.passed || op.OnDevice() == 0 {
+			continue
+		}
+		stalled += haltStep
+		if now := e.transfersDone(); now != transfers {
+			transfers, stalled = now, 0
+		}
+		if stalled >= patience && e.running != nil {
+			e.act(e.path.LinkFailed(path.Cause{Err: path.ErrStalled, Authority: path.Local}))
+		}
+		step.set(e, time.Now().Add(haltStep))
+	}
+}
+
+// transfersDone returns how many transfers the active link has finished.
+func (e *Engine) transfersDone() uint64 {
+	if e.running == nil {
+		return 0
+	}
+	return e.running.Counts().Transfers
 }
 
 // replyError returns why a call that waits for the peer must give up, or nil.
@@ -79,6 +129,7 @@ func (m *Messages) Flush(ctx context.Context) error {
 			continue
 		}
 		if err := m.replyError(ctx); err != nil {
+			flush.GiveUp()
 			return rma.Unknown(err)
 		}
 		e.waitContext(ctx, w)

@@ -94,7 +94,7 @@ func Classify(err error) *Refusal {
 		refusal.Code = NoRoute
 	case is(rc.ErrLoanKept), errors.As(err, new(*rdma.MemoryError)):
 		refusal.Code = Memory
-	case is(rdma.ErrUnreachable, rdma.ErrRejected, rdma.ErrDisconnected, path.ErrSilent, path.ErrAborted),
+	case is(rdma.ErrUnreachable, rdma.ErrRejected, rdma.ErrDisconnected, path.ErrSilent, path.ErrStalled, path.ErrAborted),
 		errors.As(err, new(*rdma.CompletionError)):
 		refusal.Code = Path
 	case errors.As(err, &fromPeer):

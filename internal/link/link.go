@@ -97,7 +97,7 @@ type Conn struct {
 	Locked func(f func())
 
 	// TransferDone reports the end of the oldest transfer of [RemoteMemory]. If the
-	// bytes of a Get are not in its destination yet, they are in fetched.
+	// bytes of a read are not in their destination yet, they are in fetched, run after run.
 	TransferDone func(fetched []byte)
 
 	// Degraded, if set, hears that the link carries on without a feature, and why. It is

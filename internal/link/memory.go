@@ -23,15 +23,21 @@ type RemoteMemory interface {
 	// OpenForWindow is OpenForMessage for a window with the given rights.
 	OpenForWindow(part buffer.Part, read, write bool) *buffer.Key
 
-	// Put starts to write the first n bytes of p, which lies in part if that is valid.
-	// If n is 0 the caller tries again later, and if ok is false it uses the library.
-	// Transfers end in order, each with a call of [Conn.TransferDone].
-	Put(to buffer.Remote, p []byte, part buffer.Part) (n int, ok bool)
+	// Lease lets the device use part in place, for an operation that moves size bytes.
+	// It returns nil if those are to be copied through the link's own memory instead.
+	Lease(part buffer.Part, size int, read bool) buffer.Lease
 
-	// Get is Put for reading into p. It keeps p only if that lies in part.
-	Get(from buffer.Remote, p []byte, part buffer.Part) (n int, ok bool)
+	// Room returns how many runs and bytes the next chain may have. If they are 0 the
+	// caller tries again later, and if ok is false it uses the library.
+	Room(leased bool) (runs, bytes int, ok bool)
 
-	// NeedsFence reports whether a Put can be done before its bytes have landed, as
+	// Start queues a transfer of c, which fits the room, for the next Transmit. It returns
+	// how many bytes it took: those of all the runs, of the first few, or of none for now.
+	// Transfers end in order, each with a call of [Conn.TransferDone], and where two
+	// runs have one destination the later wins.
+	Start(c *buffer.Chain) int
+
+	// NeedsFence reports whether a write can be done before its bytes have landed, as
 	// on iWARP. Only a reply that follows it then shows that they have.
 	NeedsFence() bool
 }

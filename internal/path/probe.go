@@ -5,6 +5,9 @@ import "errors"
 // ErrSilent is why a link is given up that has reported no error.
 var ErrSilent = errors.New("the RDMA path has gone silent: the peer answers over TCP, but frames do not reach it")
 
+// ErrStalled is why a link is given up whose requests keep a cancelled call from returning.
+var ErrStalled = errors.New("the RDMA path stalled while a cancelled batch was waiting for its buffer")
+
 // These are counted in slow ticks.
 const (
 	// quietTicks is the longest that frames go unconfirmed before the peer is asked about them.

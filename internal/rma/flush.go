@@ -1,8 +1,12 @@
 package rma
 
-import "github.com/verbline/verbline/internal/wire"
+import (
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/wire"
+)
 
 // A Flush is one call that waits for the operations that were started before it.
+// It leaves out a Get and a batch, whose own calls wait.
 type Flush struct {
 	in        *Initiator
 	through   uint64
@@ -13,16 +17,16 @@ type Flush struct {
 // Flush begins a flush.
 func (in *Initiator) Flush() Flush { return Flush{in: in, through: in.started, oldLosses: in.reported} }
 
-// Finished returns how many operations have finished.
-func (in *Initiator) Finished() uint64 { return in.finished }
+// Finished returns the number up to which all that a flush waits for has finished.
+func (in *Initiator) Finished() uint64 { return min(in.started, oldestNumber(&in.flushed)-1) }
 
-// Through returns how many operations must have finished for the flush to be done.
+// Through returns what [Initiator.Finished] must reach for the flush to be done.
 func (f *Flush) Through() uint64 { return f.through }
 
 // Done reports whether the operations have taken effect, or failed.
 func (f *Flush) Done() bool {
 	switch in := f.in; {
-	case in.finished < f.through:
+	case in.Finished() < f.through:
 		return false
 	case !in.unconfirmed:
 		return true
@@ -35,17 +39,23 @@ func (f *Flush) Done() bool {
 // Fence returns an operation that the flush must submit before it can be done, or nil.
 // Call [Flush.Fenced] when that has finished.
 func (f *Flush) Fence() *Request {
-	if device := f.in.conn.device; f.fenced || device == nil || !device.NeedsFence() {
+	if device := f.in.conn.device; f.fenced || f.in.Finished() < f.through || device == nil || !device.NeedsFence() {
 		return nil
 	}
 	return &fence
 }
 
-// A fence has a size so that it has a piece to issue.
-var fence = Request{Verb: wire.Fence, Size: 1}
+var fence = Request{Verb: wire.Fence}
 
 // Fenced records that the writes before the flush are known to have landed.
 func (f *Flush) Fenced() { f.fenced = true }
+
+// GiveUp records that the flush has been cut short. Nobody is waiting for its
+// GetBuffers now, so a Get need not either.
+func (f *Flush) GiveUp() {
+	f.in.schedule.giveUp(f.through)
+	f.in.conn.due.Mark(due.Transmit)
+}
 
 // Result returns the failure of any operation whose call had returned, unless a flush
 // had reported it before this one began.

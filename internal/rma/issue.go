@@ -1,10 +1,10 @@
 package rma
 
 import (
-	"cmp"
 	"fmt"
+	"slices"
 
-	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -16,7 +16,7 @@ const (
 )
 
 // A lane is a way for a piece to go. Pieces in one lane take effect in order, and
-// an operation in another waits for them, so all do.
+// a piece in another waits for those that it could overtake.
 type lane uint8
 
 const (
@@ -25,144 +25,190 @@ const (
 	byRead
 )
 
-// A piece is part of an operation that is under way.
+// A piece is part of an operation that is under way: one item, or one transfer.
 type piece struct {
-	op   *Operation
-	n    int
-	lane lane
-	cost int // This is its share of Initiator.libraryCost.
+	op       *Operation
+	from, to position
+	lane     lane
 
+	// These are for the library.
+	cost, result int32 // This is its share of Initiator.libraryCost, and the size of its result.
+
+	leased     bool // The device uses the operation's buffer.
 	mayNotLand bool // It is a write that can be done before its bytes have landed.
 }
 
-// issue starts as many pieces as may go now.
+// ordered reports whether p is a READ that a later WRITE must wait for. The call of a
+// batch is blocked until its READs are over, so such a WRITE cannot be later for certain.
+func (p *piece) ordered() bool { return p.lane == byRead && !p.op.request.batch }
+
+// issue starts as many pieces as may go now. An operation that must wait keeps its
+// turn, so that a busy lane cannot starve another.
 func (in *Initiator) issue() {
-	for in.unissued != nil && in.conn.items.CanSend() {
-		op := in.unissued
-		if op.issued == op.request.Size {
-			in.unissued = op.next()
-			continue
-		}
-		p, onDevice := in.issueOnDevice(op)
+	for op := in.schedule.next(); op != nil && in.conn.items.CanSend(); op = in.schedule.next() {
+		p := piece{op: op, from: op.next, to: op.next}
+		sent, onDevice := in.issueOnDevice(&p)
 		if !onDevice {
-			p = in.issueToLibrary(op)
+			sent = in.issueToLibrary(&p)
 		}
-		if p.n == 0 {
+		if !sent {
 			return
 		}
-		op.issued += p.n
 		in.pieces.Push(p)
-		op.notify()
+		op.pieces++
+		op.next, op.sent, op.fenceDue = p.to, true, p.mayNotLand && op.request.batch
+		if op.hasBytes() || op.fenceDue {
+			in.schedule.endTurn(op)
+		} else {
+			in.unschedule(op, issued)
+			op.notify()
+		}
 	}
 }
 
 func (in *Initiator) laneFree(next lane) bool {
-	if in.pieces.Len() == 0 {
+	switch {
+	case in.pieces.Len() == 0:
 		return true
+	case next == byLibrary || in.pieces.Back().lane == byLibrary:
+		return next == in.pieces.Back().lane
 	}
 	// A READ never overtakes a WRITE, though a WRITE may overtake a READ.
-	last := in.pieces.Back().lane
-	return last == next || last == byWrite && next == byRead
+	return next == byRead || in.orderedReads == 0
 }
 
-// issueToLibrary returns an empty piece if op must wait.
-func (in *Initiator) issueToLibrary(op *Operation) piece {
-	r := &op.request
-	n := min(r.Size-op.issued, wire.MaxPiece)
-	operand, result := sizes(r.Verb, n)
-	p := piece{op: op, n: n, cost: fixedCost + operand + result}
-	if !in.laneFree(byLibrary) || in.libraryCost+p.cost > maxLibraryCost {
-		return piece{}
+// issueToLibrary reports false if p must wait. Once its operation has no more bytes, p is a fence.
+func (in *Initiator) issueToLibrary(p *piece) bool {
+	if !in.laneFree(byLibrary) {
+		return false
 	}
-	in.libraryCost += p.cost
+	op, r := p.op, &p.op.request
+	verb, run := wire.Fence, Segment{}
+	if op.hasBytes() {
+		most := wire.MaxPiece
+		if at := r.segments.rest(p.from).Remote; r.Verb == wire.Put || r.Verb == wire.Get {
+			most = min(most, op.window.keys.spanAt(at).to-at) // The next span may have a key.
+		}
+		verb, run = r.Verb, r.segments.merged(p.from, most)
+	}
+	operand, result := sizes(verb, run.Size)
+	cost := fixedCost + operand + result
+	if in.libraryCost+cost > maxLibraryCost {
+		return false
+	}
+	in.libraryCost += cost
+	p.lane, p.cost, p.result, p.to = byLibrary, int32(cost), int32(result), r.segments.advance(p.from, run.Size)
 	var payload []byte
 	if operand > 0 {
-		payload = r.Operand[op.issued:][:operand]
+		payload = r.Operand[run.Local:][:operand]
+		in.conn.Copied += int64(run.Size)
 	}
 	in.conn.items.Send(wire.Item{
-		Tag: wire.Do, Mode: uint8(r.Verb), Aux: uint16(r.Reducer),
-		Args: [wire.MaxArgs]uint64{r.Window, uint64(r.Offset + op.issued), uint64(n)},
+		Tag: wire.Do, Mode: uint8(verb), Aux: uint16(r.Reducer),
+		Args: [wire.MaxArgs]uint64{r.Window, uint64(run.Remote), uint64(run.Size)},
 	}, payload)
-	return p
+	return true
 }
 
 func (in *Initiator) doneArrived(it *wire.Item, result []byte) error {
 	if in.pieces.Len() == 0 || in.pieces.Front().lane != byLibrary {
 		return fmt.Errorf("a result of %d bytes for no operation", len(result))
 	}
-	p := in.pieces.Pop()
-	_, want := sizes(p.op.request.Verb, p.n)
-	if it.Mode != 0 {
+	if p := in.pieces.Front(); it.Mode != 0 {
 		p.op.err, result = ErrRevoked, nil
-	} else if len(result) != want {
-		return fmt.Errorf("a result of %d bytes for an operation that has %d", len(result), want)
+		in.halt(p.op)
+	} else if len(result) != int(p.result) {
+		return fmt.Errorf("a result of %d bytes for an operation that has %d", len(result), p.result)
 	}
-	in.libraryCost -= p.cost
-	in.pieceDone(p, result)
+	in.pieceDone(result)
 	return nil
 }
 
-// issueOnDevice reports false if op is for the library, and returns an empty piece
-// if it must wait.
-func (in *Initiator) issueOnDevice(op *Operation) (p piece, onDevice bool) {
-	device, r, w := in.conn.device, &op.request, op.window
-	if device == nil || r.Verb != wire.Put && r.Verb != wire.Get || !w.keyed || w.epoch != in.conn.epoch {
-		return piece{}, false
+// issueOnDevice reports whether p is for the device, and if so whether it could go now.
+func (in *Initiator) issueOnDevice(p *piece) (sent, onDevice bool) {
+	device, op, r := in.conn.device, p.op, &p.op.request
+	if device == nil || r.Verb != wire.Put && r.Verb != wire.Get || !op.hasBytes() ||
+		in.windows.keyring.epoch != in.conn.epoch || !op.window.keys.spanAt(r.segments.rest(p.from).Remote).keyed {
+		return false, false
 	}
-	p, onDevice = piece{op: op, lane: byWrite}, true
-	if r.Verb == wire.Get {
+	read := r.Verb == wire.Get
+	if !op.leaseAsked && r.Part.Valid() {
+		op.lease, op.leaseAsked = device.Lease(r.Part, r.Size, read), true
+	}
+	runs, room, ok := device.Room(op.lease != nil)
+	p.lane = byWrite
+	if read {
 		p.lane = byRead
 	}
-	switch place := w.place.Plus(r.Offset + op.issued); {
-	case !in.laneFree(p.lane):
-	case p.lane == byRead:
-		p.n, onDevice = device.Get(place, r.Result[op.issued:r.Size], r.Part)
-	default:
-		p.n, onDevice = device.Put(place, r.Operand[op.issued:r.Size], r.Part)
-		p.mayNotLand = device.NeedsFence()
+	if !ok || runs == 0 || !in.laneFree(p.lane) {
+		return false, ok
 	}
-	return p, onDevice
+
+	c := &in.chain
+	var size int
+	c.Runs, size, p.to = r.segments.gather(slices.Grow(c.Runs[:0], runs)[:runs], room, p.from, &op.window.keys)
+	c.Read, c.Local, c.Lease = read, r.local(), op.lease
+	n := device.Start(c)
+	*c = buffer.Chain{Runs: c.Runs}
+	if n == 0 {
+		return false, true
+	}
+	if n < size {
+		p.to = r.segments.advance(p.from, n)
+	}
+
+	p.leased, p.mayNotLand = op.lease != nil, !read && device.NeedsFence()
+	if p.leased {
+		op.leasedPieces++
+	} else if !read {
+		in.conn.Copied += int64(n)
+	}
+	if p.ordered() {
+		in.orderedReads++
+	}
+	return true, true
 }
 
 // TransferDone takes in the end of the device's oldest piece. If the bytes of a Get
 // are not in its result yet, they are in fetched.
-func (in *Initiator) TransferDone(fetched []byte) { in.pieceDone(in.pieces.Pop(), fetched) }
+func (in *Initiator) TransferDone(fetched []byte) { in.pieceDone(fetched) }
 
-func (in *Initiator) pieceDone(p piece, result []byte) {
-	in.unconfirmed = p.mayNotLand // Any reply shows that the writes before it have landed.
-	if op := p.op; op.request.Result != nil {
-		copy(op.request.Result[op.done:], result)
+// pieceDone takes in the end of the oldest piece.
+func (in *Initiator) pieceDone(result []byte) {
+	p := in.popPiece()
+	op, r := p.op, &p.op.request
+	switch {
+	case !p.mayNotLand: // Any reply shows that the writes before it have landed.
+		in.unconfirmed, op.unfenced, op.unsure = false, false, p.to
+	case r.batch:
+		op.unfenced = true
+	default:
+		in.unconfirmed = true
 	}
-	p.op.done += p.n
-	in.finishDone()
+	if r.Result != nil && len(result) > 0 {
+		r.segments.scatter(r.Result, p.from, result)
+		if r.Verb == wire.Get {
+			in.conn.Copied += int64(len(result))
+		}
+	}
+	in.finishIfDone(op)
+}
+
+// popPiece takes the oldest piece off all the counts.
+func (in *Initiator) popPiece() piece {
+	p := in.pieces.Pop()
+	in.libraryCost -= int(p.cost)
+	p.op.pieces--
+	if p.leased {
+		p.op.endLeasedPiece()
+	}
+	if p.ordered() {
+		in.orderedReads--
+	}
+	return p
 }
 
 // AwaitsDevice reports whether the oldest piece under way is the device's.
 func (in *Initiator) AwaitsDevice() bool {
 	return in.pieces.Len() > 0 && in.pieces.Front().lane != byLibrary
-}
-
-// deviceLost is called when a link has ended. Reads are made again. Writes are
-// not, since they may have landed, and been overwritten since.
-func (in *Initiator) deviceLost(cause error) {
-	lost := Unknown(fmt.Errorf("a write was in flight when the RDMA link ended: %w", cause))
-	if in.unconfirmed {
-		in.unconfirmed = false
-		in.lose(lost)
-	}
-	var again *Operation
-	for in.AwaitsDevice() {
-		p := in.pieces.Pop()
-		switch op := p.op; {
-		case p.lane == byWrite:
-			op.issued, op.done, op.err = op.request.Size, op.request.Size, lost
-		case op.request.Result == nil: // Its caller has abandoned it.
-			op.done = op.request.Size
-		default:
-			op.issued, again = op.done, cmp.Or(again, op)
-		}
-	}
-	in.unissued = cmp.Or(again, in.unissued)
-	in.conn.due.Mark(due.Transmit | due.WakeFlushers)
-	in.finishDone()
 }

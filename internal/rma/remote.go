@@ -3,7 +3,6 @@ package rma
 import (
 	"fmt"
 
-	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -11,11 +10,7 @@ import (
 type remoteWindow struct {
 	id, size uint64
 	rights   wire.Rights
-
-	// The device may use the place, on the link with this epoch.
-	keyed bool
-	epoch uint16
-	place buffer.Remote
+	keys     windowKeys
 
 	operations int // This many have started on it and not finished.
 	revoked    bool
@@ -27,6 +22,7 @@ type remoteWindows struct {
 	items          ItemWriter
 	byID           map[uint64]*remoteWindow
 	oldest, newest uint64
+	keyring        keyring
 }
 
 func (r *remoteWindows) openArrived(it *wire.Item) error {
@@ -42,10 +38,8 @@ func (r *remoteWindows) openArrived(it *wire.Item) error {
 	return nil
 }
 
-func (r *remoteWindows) keyArrived(it *wire.Item) {
-	if w := r.byID[it.Args[0]]; w != nil {
-		w.keyed, w.epoch, w.place = true, it.Aux, buffer.Remote{Addr: it.Args[1], Key: uint32(it.Args[2])}
-	}
+func (r *remoteWindows) keyArrived(it *wire.Item) error {
+	return r.keyring.keyArrived(it, r.byID[it.Args[0]])
 }
 
 func (r *remoteWindows) find(id uint64) (*remoteWindow, error) {
@@ -68,6 +62,7 @@ func (r *remoteWindows) revokeArrived(id uint64) {
 // returnIfIdle answers a revocation, once the operations before it are over.
 func (r *remoteWindows) returnIfIdle(w *remoteWindow) {
 	if w.revoked && w.operations == 0 {
+		r.keyring.drop(&w.keys)
 		delete(r.byID, w.id)
 		r.items.Send(wire.Item{Tag: wire.Revoked, Args: [wire.MaxArgs]uint64{w.id}}, nil)
 	}

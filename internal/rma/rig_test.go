@@ -17,6 +17,8 @@ import (
 const (
 	allRights = wire.MayRead | wire.MayWrite | wire.MayUpdate
 	baseID    = 1000
+
+	chainLength = 4
 )
 
 var errCause = errors.New("the cause")
@@ -61,9 +63,13 @@ type device struct {
 	pending []transfer
 
 	piece   int // This is the most that one transfer takes.
+	depth   int // If it is not 0, this is the most transfers under way.
+	pins    bool
 	full    bool
 	refuses bool
 	iwarp   bool
+
+	leases, leased int // This many are held, and this many have been made.
 }
 
 type target struct {
@@ -77,10 +83,16 @@ func (*target) Addr() uint64  { return 0 }
 func (t *target) Key() uint32 { return t.key }
 func (t *target) Close()      { t.closed = true }
 
+// A transfer is a copy of a chain.
 type transfer struct {
-	remote  []byte
-	operand []byte // It is nil for a Get.
+	buffer.Chain
+	remote [][]byte // There is one for each run.
 }
+
+// A lease counts itself among its device's.
+type lease struct{ d *device }
+
+func (l lease) Release() { l.d.leases-- }
 
 func (d *device) Keys() *buffer.Keys { return &d.keys }
 func (d *device) CanOpen() bool      { return !d.full }
@@ -99,21 +111,49 @@ func (d *device) open(_ buffer.Mapping, bytes []byte, read, write bool) (buffer.
 	return t, nil
 }
 
-func (d *device) Put(to buffer.Remote, p []byte, _ buffer.Part) (int, bool) {
-	return d.start(to, len(p), slices.Clone(p))
-}
-
-func (d *device) Get(from buffer.Remote, p []byte, _ buffer.Part) (int, bool) {
-	return d.start(from, len(p), nil)
-}
-
-func (d *device) start(place buffer.Remote, n int, operand []byte) (int, bool) {
-	if d.full || d.refuses {
-		return 0, !d.refuses
+func (d *device) Lease(buffer.Part, int, bool) buffer.Lease {
+	if !d.pins {
+		return nil
 	}
-	n = min(n, d.piece)
-	d.pending = append(d.pending, transfer{d.peer.targets[place.Key].bytes[place.Addr:][:n], operand})
-	return n, true
+	d.leases++
+	d.leased++
+	return lease{d}
+}
+
+func (d *device) Room(bool) (runs, bytes int, ok bool) {
+	if d.full || d.refuses || d.depth > 0 && len(d.pending) >= d.depth {
+		return 0, 0, !d.refuses
+	}
+	return chainLength, d.piece, true
+}
+
+func (d *device) Start(c *buffer.Chain) (n int) {
+	tr := transfer{Chain: *c}
+	tr.Runs = slices.Clone(c.Runs)
+	if c.Lease == nil {
+		tr.Local = slices.Clone(c.Local)
+	}
+	for _, run := range c.Runs {
+		tr.remote = append(tr.remote, slices.Clip(d.peer.targets[run.Remote.Key].bytes)[run.Remote.Addr:][:run.Size])
+		n += run.Size
+	}
+	d.pending = append(d.pending, tr)
+	return n
+}
+
+// move moves the transfer's bytes, and returns those that it has bounced.
+func (tr *transfer) move() (fetched []byte) {
+	for i, run := range tr.Runs {
+		switch {
+		case !tr.Read:
+			copy(tr.remote[i], tr.Local[run.Local:])
+		case tr.Lease != nil:
+			copy(tr.Local[run.Local:], tr.remote[i])
+		default:
+			fetched = append(fetched, tr.remote[i]...)
+		}
+	}
+	return fetched
 }
 
 // An end is one of two Conns that a test joins by hand.
@@ -170,12 +210,7 @@ func (e *end) complete(n int) {
 	for range n {
 		tr := e.device.pending[0]
 		e.device.pending = e.device.pending[1:]
-		if tr.operand == nil {
-			e.Initiator.TransferDone(tr.remote)
-		} else {
-			copy(tr.remote, tr.operand)
-			e.Initiator.TransferDone(nil)
-		}
+		e.Initiator.TransferDone(tr.move())
 		e.Advance()
 	}
 }
@@ -251,9 +286,12 @@ func (e *end) wantIdle() {
 	e.t.Helper()
 	in := &e.Initiator
 	require.Nil(e.t, in.waiting.Front())
-	require.Nil(e.t, in.running.Front())
-	require.Nil(e.t, in.unissued)
-	require.Equal(e.t, in.started, in.finished)
+	require.Empty(e.t, in.running())
+	require.Equal(e.t, schedule{givenUp: in.schedule.givenUp}, in.schedule)
+	require.Equal(e.t, in.started, in.Finished())
+	require.Zero(e.t, in.flushedCount)
+	require.Zero(e.t, in.orderedReads)
+	require.Zero(e.t, e.device.leases)
 	require.Zero(e.t, in.pieces.Len())
 	require.Zero(e.t, in.libraryCost)
 }

@@ -46,8 +46,9 @@ type Device interface {
 	Keys() *buffer.Keys
 	CanOpen() bool
 	OpenForWindow(part buffer.Part, read, write bool) *buffer.Key
-	Put(to buffer.Remote, p []byte, part buffer.Part) (n int, ok bool)
-	Get(from buffer.Remote, p []byte, part buffer.Part) (n int, ok bool)
+	Lease(part buffer.Part, size int, read bool) buffer.Lease
+	Room(leased bool) (runs, bytes int, ok bool)
+	Start(c *buffer.Chain) int
 	NeedsFence() bool
 }
 
@@ -60,6 +61,12 @@ type Conn struct {
 
 // shared is what the two sides have in common.
 type shared struct {
+	// Features are those that both ends have set. Set them before anything arrives.
+	Features wire.Features
+
+	// Copied counts the bytes of operations that this side's processor has moved.
+	Copied int64
+
 	items  ItemWriter
 	due    *due.Set
 	device Device // It is nil unless the active link has one.
@@ -103,7 +110,7 @@ func (c *Conn) Advance() {
 	if c.Target.unkeyed.Len() > 0 {
 		c.Target.sendKeys()
 	}
-	if in := &c.Initiator; in.waiting.Front() != nil || in.unissued != nil {
+	if in := &c.Initiator; in.waiting.Front() != nil || in.schedule.next() != nil {
 		in.advance()
 	}
 }
@@ -114,7 +121,12 @@ func (c *Conn) ItemArrived(it *wire.Item, payload []byte) error {
 	case wire.Open:
 		return c.Initiator.windows.openArrived(it)
 	case wire.Key:
-		c.Initiator.windows.keyArrived(it)
+		return c.Initiator.windows.keyArrived(it)
+	case wire.KeySpan:
+		if !c.Features.Has(wire.KeySpans) {
+			return errors.New("a key to a span, without the feature")
+		}
+		return c.Initiator.windows.keyArrived(it)
 	case wire.Revoke:
 		c.Initiator.windows.revokeArrived(it.Args[0])
 	case wire.Done:

@@ -37,6 +37,7 @@ func (t *Target) serve(it *wire.Item, operand []byte) error {
 	}
 
 	mem := w.part.Bytes[offset:][:size]
+	t.conn.Copied += int64(size)
 	switch verb {
 	case wire.Put:
 		copy(mem, operand)

@@ -58,7 +58,8 @@ func ownMappingsAreUsedInPlace(r *rig.MessageRig) {
 	require.NoError(r, rig.CheckBytes(sink[100:], 1, n), "the mapping outlasts its Buffer")
 	assert.Equal(r, make([]byte, 100), sink[:100])
 	if r.Pins {
-		assert.Zero(r, client.BytesCopied+server.BytesCopied)
+		assert.Zero(r, client.BytesCopied)
+		assert.Contains(r, []int64{0, n}, server.BytesCopied, "only iWARP's READ bounces")
 		assert.EqualValues(r, n, server.OneSided.Bytes)
 	}
 }

@@ -42,7 +42,7 @@ var messagePromises = []messagePromise{
 }
 
 func conformMessages(t *testing.T, m medium) {
-	for _, promise := range slices.Concat(messagePromises, bufferPromises, windowPromises) {
+	for _, promise := range slices.Concat(messagePromises, bufferPromises, windowPromises, batchPromises) {
 		t.Run(promise.name, func(t *testing.T) { promise.test(rig.NewMessageRig(m.newRig(t, conn.Config{}), m.pins)) })
 	}
 }

@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/rdma"
 )
@@ -33,17 +34,35 @@ func (r *bounceRing) open(l *Link) bool {
 	return r.memory != nil
 }
 
-// take returns room for up to n bytes, or none.
-func (r *bounceRing) take(n int) (mem []byte, addr uint64, lkey uint32) {
+// room returns the most that carry can take.
+func (r *bounceRing) room() int {
 	if r.taken == r.given {
 		r.taken, r.given = 0, 0
 	}
-	all := r.memory.Bytes()
-	at := int(r.taken % uint64(len(all)))
-	n = min(n, maxBouncePiece, len(all)-at, len(all)-int(r.taken-r.given))
-	r.taken += uint64(n)
+	size := len(r.memory.Bytes())
+	return min(maxBouncePiece, size-int(r.taken%uint64(size)), size-int(r.taken-r.given))
+}
+
+// carry fills a request for each of the runs of c, for which there is room. It returns
+// their bytes in the ring, which for a write it has filled.
+func (r *bounceRing) carry(c *buffer.Chain, runs []buffer.Run, sends []rdma.Send) []byte {
+	all, addr, lkey := r.memory.Bytes(), r.memory.Addr(), r.memory.LKey()
+	from := int(r.taken % uint64(len(all)))
+	at := from
+	for i, run := range runs {
+		sends[i] = rdma.Send{
+			Op: rdma.OpRead, Addr: addr + uint64(at), LKey: lkey, Len: uint32(run.Size),
+			RemoteAddr: run.Remote.Addr, RKey: run.Remote.Key,
+		}
+		if !c.Read {
+			sends[i].Op = rdma.OpWrite
+			copy(all[at:], c.Local[run.Local:][:run.Size])
+		}
+		at += run.Size
+	}
+	r.taken += uint64(at - from)
 	r.idleTicks = 0
-	return all[at:][:n], r.memory.Addr() + uint64(at), r.memory.LKey()
+	return all[from:at]
 }
 
 // give frees the oldest n bytes that were taken.

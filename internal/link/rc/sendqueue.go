@@ -11,7 +11,7 @@ import (
 
 const (
 	maxRequests = 64 // The send queue is used this deep, if the device allows.
-	maxBatch    = 8  // One call to the device takes this many requests.
+	maxBatch    = 8  // Frames go to the device once this many requests have gathered.
 
 	// maxInline is the peer's smallest slot, which any frame may find.
 	maxInline = frameSize
@@ -143,22 +143,50 @@ func (q *sendQueue) trackSingle(n int) {
 	}
 }
 
-// oneSided queues a WRITE or a READ that holds r, and returns its number.
-func (q *sendQueue) oneSided(send rdma.Send, remote buffer.Remote, r request) uint64 {
+// oneSided queues a WRITE that holds r.
+func (q *sendQueue) oneSided(send rdma.Send, remote buffer.Remote, r request) {
 	send.ID, send.RemoteAddr, send.RKey = q.track(r), remote.Addr, remote.Key
 	q.needsCompletion = true
 	q.add(send)
-	return send.ID
+}
+
+// free returns how many requests would leave room for a frame.
+func (q *sendQueue) free() int { return q.depth - 1 - int(q.posted-q.retired) }
+
+// chain returns room in the batch for n requests that hold nothing. The caller fills
+// some, but for their numbers and flags, and passes those to addChain.
+func (q *sendQueue) chain(n int) []rdma.Send {
+	q.batch = slices.Grow(q.batch, n)
+	return q.batch[len(q.batch):][:n]
+}
+
+// addChain queues the requests, and returns the number of the last.
+func (q *sendQueue) addChain(sends []rdma.Send) uint64 {
+	id := q.posted
+	for i := range sends {
+		id++
+		sends[i].ID = id
+		q.flag(&sends[i])
+	}
+	q.posted, q.batch = id, q.batch[:len(q.batch)+len(sends)]
+	q.unsignalled += len(sends)
+	q.needsCompletion = true
+	return id
 }
 
 func (q *sendQueue) add(send rdma.Send) {
+	q.flag(&send)
+	q.batch = append(q.batch, send)
+}
+
+// flag signals a request that needs a completion of its own.
+func (q *sendQueue) flag(send *rdma.Send) {
 	// Soft-iWARP lends TCP the pages of a long request that is not signalled, and
 	// no later completion says when TCP is done with them. A signalled one it copies.
 	// A READ needs a completion of its own there too; see Link.finishTransfers.
 	if q.iwarp && (send.Len > frameSize || send.Op == rdma.OpRead) {
 		send.Flags |= rdma.Signalled
 	}
-	q.batch = append(q.batch, send)
 }
 
 func (q *sendQueue) signal() {

@@ -23,7 +23,7 @@ func TestBuffersInFlightStayRetainedAndPinnedUntilRelease(t *testing.T) {
 				_, place := b.expose(make([]byte, size))
 				put, placed := a.newPart(make([]byte, size)), a.newPart(make([]byte, size))
 				a.fabric.Mute()
-				a.takes(size)(a.Put(place, put.Bytes, put))
+				a.takes(maxTransfer)(a.Put(place, put.Bytes, put))
 				a.stream.Out.AppendPart(placed, place, true)
 				a.Transmit()
 				if !stops {

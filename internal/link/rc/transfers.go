@@ -6,34 +6,71 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// A transfer is the WRITE or the READ for one piece of a Put or a Get. It uses the
-// application's buffer, which it retains, or else room in the bounce ring.
-type transfer struct {
-	request uint64
-	read    bool
-	part    buffer.Part
-	pin     *rdma.Pin
-	bounced []byte
+// A posted request cannot be withdrawn, and all that follows waits for it. So a link
+// keeps only enough in flight for 100 Gb/s at a round trip of 150 µs.
+const (
+	maxTransfer = 256 << 10
+	maxInFlight = 2 << 20
+)
+
+// A lease is the registration of an application's buffer, which it retains. Its
+// operation holds a reference, and so does each transfer.
+type lease struct {
+	home *transfers
+	part buffer.Part
+	pin  *rdma.Pin
+	refs int
 }
 
-func (t *transfer) release() {
-	if t.pin != nil {
-		t.pin.Release()
-		t.part.Release()
+// Release implements [buffer.Lease].
+func (le *lease) Release() {
+	le.refs--
+	if le.refs == 0 {
+		le.pin.Release()
+		le.part.Release()
+		le.pin, le.part = nil, buffer.Part{}
+		le.home.spare = append(le.home.spare, le)
 	}
+}
+
+// A transfer is the WRITEs or the READs of one chain. It uses the application's buffer,
+// or else room in the bounce ring.
+type transfer struct {
+	last           uint64 // This is the number of its last request.
+	requests, size int
+	read           bool
+	lease          *lease
+	bounced        []byte
 }
 
 // transfers are a link's one-sided requests that are under way, oldest first.
 type transfers struct {
-	pending fifo.Queue[transfer]
-	newest  uint64 // No later request has completed.
-	bounce  bounceRing
+	pending        fifo.Queue[transfer]
+	requests, size int    // These are the sums over pending.
+	newest         uint64 // No later request has completed.
+	destinations   destinations
+	bounce         bounceRing
+	spare          []*lease
+}
+
+// pop takes the oldest transfer off the counts. Its bounced bytes last until the next Start.
+func (ts *transfers) pop() transfer {
+	t := ts.pending.Pop()
+	ts.requests -= t.requests
+	ts.size -= t.size
+	ts.bounce.give(len(t.bounced))
+	if t.read {
+		ts.destinations.drop(t.requests)
+	}
+	if t.lease != nil {
+		t.lease.Release()
+	}
+	return t
 }
 
 func (ts *transfers) release() {
 	for ts.pending.Len() > 0 {
-		t := ts.pending.Pop()
-		t.release()
+		ts.pop()
 	}
 	ts.bounce.close()
 }
@@ -41,55 +78,88 @@ func (ts *transfers) release() {
 // NeedsFence implements [link.RemoteMemory].
 func (l *Link) NeedsFence() bool { return l.sends.iwarp }
 
-// Put implements [link.RemoteMemory].
-func (l *Link) Put(to buffer.Remote, p []byte, part buffer.Part) (n int, ok bool) {
-	return l.startTransfer(rdma.Send{Op: rdma.OpWrite}, to, p, part)
-}
-
-// Get implements [link.RemoteMemory].
-func (l *Link) Get(from buffer.Remote, p []byte, part buffer.Part) (n int, ok bool) {
-	return l.startTransfer(rdma.Send{Op: rdma.OpRead}, from, p, part)
-}
-
-func (l *Link) startTransfer(send rdma.Send, remote buffer.Remote, local []byte, part buffer.Part) (n int, ok bool) {
-	ts := &l.transfers
-	// Half the send queue is left for frames.
-	if l.state != running || !l.sends.ready() || ts.pending.Len() >= l.sends.depth/2 {
-		return 0, true
-	}
-
-	// Short pieces are copied sooner than pinned. On iWARP the destination of a READ
+// Lease implements [link.RemoteMemory].
+func (l *Link) Lease(part buffer.Part, size int, read bool) buffer.Lease {
+	// A few bytes are copied sooner than pinned. On iWARP the destination of a READ
 	// needs remote-write rights, which only the bounce ring has.
-	t := transfer{read: send.Op == rdma.OpRead}
-	n = min(len(local), maxWrite)
-	if part.Valid() && n > rdma.FloorSize && (!t.read || !l.sends.iwarp) {
-		t.pin = l.pin(part)
+	if size <= rdma.FloorSize || read && l.sends.iwarp {
+		return nil
 	}
+	pin := l.pin(part)
+	if pin == nil {
+		return nil
+	}
+	ts := &l.transfers
+	var le *lease
+	if last := len(ts.spare) - 1; last >= 0 {
+		le, ts.spare = ts.spare[last], ts.spare[:last]
+	} else {
+		le = new(lease)
+	}
+	*le = lease{home: ts, part: part.Retain(), pin: pin, refs: 1}
+	return le
+}
+
+// transferDepth is how many requests transfers may have. The rest are left for frames.
+func (q *sendQueue) transferDepth() int { return min(q.depth*3/4, q.depth-2) }
+
+// chainLength is half of that, so that one chain is on the wire while the next is made.
+func (q *sendQueue) chainLength() int { return (q.transferDepth() + 1) / 2 }
+
+// Room implements [link.RemoteMemory].
+func (l *Link) Room(leased bool) (runs, bytes int, ok bool) {
+	ts, q := &l.transfers, &l.sends
+	runs = min(q.chainLength(), q.transferDepth()-ts.requests, q.free())
 	switch {
-	case t.pin != nil:
-		t.part = part.Retain()
-		send.Addr, send.LKey = t.pin.Locate(local)
+	case l.state != running || runs <= 0 || ts.size >= maxInFlight:
+		return 0, 0, true
+	case leased:
+		return runs, maxTransfer, true
 	case !ts.bounce.open(l):
-		return 0, false
-	default:
-		t.bounced, send.Addr, send.LKey = ts.bounce.take(n)
-		n = len(t.bounced)
-		if n == 0 {
-			return 0, true
+		return 0, 0, false
+	}
+	bytes = ts.bounce.room()
+	return min(runs, bytes), bytes, true
+}
+
+// Start implements [link.RemoteMemory].
+func (l *Link) Start(c *buffer.Chain) int {
+	ts, q := &l.transfers, &l.sends
+	runs, op := c.Runs, rdma.OpWrite
+	if c.Read {
+		runs, op = ts.destinations.add(c), rdma.OpRead
+	}
+	if len(runs) == 0 {
+		return 0
+	}
+	t := ts.pending.Add()
+	sends := q.chain(len(runs))
+	size := 0
+	if c.Lease != nil {
+		t.lease = c.Lease.(*lease)
+		t.lease.refs++
+		pin := t.lease.pin
+		for i := range runs {
+			r := &runs[i]
+			addr, lkey := pin.Locate(c.Local[r.Local:][:r.Size])
+			sends[i] = rdma.Send{Op: op, Addr: addr, LKey: lkey, Len: uint32(r.Size), RemoteAddr: r.Remote.Addr, RKey: r.Remote.Key}
+			size += r.Size
 		}
-		if !t.read {
-			copy(t.bounced, local)
-		}
+	} else {
+		t.bounced = ts.bounce.carry(c, runs, sends)
+		size = len(t.bounced)
 	}
 
-	send.Len = uint32(n)
-	t.request = l.sends.oneSided(send, remote, request{})
-	ts.pending.Push(t)
-	l.conn.Counters.OneSided.Add(n)
-	if l.sends.batchFull() {
-		l.post()
+	t.last, t.requests, t.size, t.read = q.addChain(sends), len(runs), size, c.Read
+	ts.requests += len(runs)
+	ts.size += size
+	l.conn.Counters.OneSided.Transfers += int64(len(runs))
+	l.conn.Counters.OneSided.Bytes += int64(size)
+	// The last request of a post is signalled anyway. One before it frees room sooner.
+	if q.unsignalled >= q.chainLength() || size >= maxBouncePiece {
+		q.signal()
 	}
-	return n, true
+	return size
 }
 
 // finishTransfers takes in a request's completion, and returns the number up to which
@@ -98,13 +168,11 @@ func (l *Link) startTransfer(send rdma.Send, remote buffer.Remote, local []byte,
 func (l *Link) finishTransfers(id uint64) (through uint64) {
 	ts := &l.transfers
 	ts.newest = max(ts.newest, id)
-	for ts.pending.Len() > 0 && ts.pending.Front().request <= ts.newest {
-		if t := ts.pending.Front(); l.sends.iwarp && t.read && t.request != id {
-			return t.request - 1
+	for ts.pending.Len() > 0 && ts.pending.Front().last <= ts.newest {
+		if t := ts.pending.Front(); l.sends.iwarp && t.read && t.last != id {
+			return t.last - uint64(t.requests)
 		}
-		t := ts.pending.Pop()
-		t.release()
-		ts.bounce.give(len(t.bounced))
+		t := ts.pop()
 		l.counts.Transfers++
 		if t.read {
 			l.conn.TransferDone(t.bounced)

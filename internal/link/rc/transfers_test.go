@@ -12,6 +12,33 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
+// Put starts to write the first n bytes of p, which lies in part if that is valid.
+func (e *end) Put(to buffer.Remote, p []byte, part buffer.Part) (n int, ok bool) {
+	return e.startChain(false, p, part, buffer.Run{Size: len(p), Remote: to})
+}
+
+// Get is Put for reading into p.
+func (e *end) Get(from buffer.Remote, p []byte, part buffer.Part) (n int, ok bool) {
+	return e.startChain(true, p, part, buffer.Run{Size: len(p), Remote: from})
+}
+
+// startChain cuts the first run down to the link's room.
+func (e *end) startChain(read bool, local []byte, part buffer.Part, runs ...buffer.Run) (n int, ok bool) {
+	c := buffer.Chain{Read: read, Local: local, Runs: runs}
+	if part.Valid() {
+		c.Lease = e.Lease(part, len(local), read)
+	}
+	if c.Lease != nil {
+		defer c.Lease.Release()
+	}
+	most, room, ok := e.Room(c.Lease != nil)
+	if most == 0 {
+		return 0, ok
+	}
+	runs[0].Size = min(runs[0].Size, room)
+	return e.Start(&c), true
+}
+
 // takes returns a check that a Put or a Get has started on n bytes.
 func (e *end) takes(n int) func(int, bool) {
 	return func(got int, ok bool) {
@@ -78,18 +105,18 @@ func TestOnIWARPOnlyItsOwnCompletionEndsARead(t *testing.T) {
 	})
 }
 
-func TestTransfersLeaveHalfTheSendQueueForFrames(t *testing.T) {
+func TestTransfersLeaveAQuarterOfTheSendQueueForFrames(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, b *end) {
 		_, place := b.expose([]byte("."))
 		a.holdsSends = true
-		for range a.sends.depth / 2 {
+		for range a.sends.depth * 3 / 4 {
 			a.takes(1)(a.Put(place, []byte("x"), buffer.Part{}))
 		}
 		a.takes(0)(a.Put(place, []byte("x"), buffer.Part{}))
 		a.deliverAll([]byte("a frame"))
 
 		a.complete(a.held...)
-		assert.Len(t, a.fetched, a.sends.depth/2)
+		assert.Len(t, a.fetched, a.sends.depth*3/4)
 		a.takes(1)(a.Put(place, []byte("x"), buffer.Part{}))
 	})
 }
