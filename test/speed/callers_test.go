@@ -35,20 +35,26 @@ func eachCarrier(b *testing.B, run func(b *testing.B, newRig func(*testing.B) *r
 	})
 }
 
+// A caller is what one goroutine works with.
+type caller struct {
+	*conn.MessageConn
+	h       conn.Handle
+	p       []byte
+	source  conn.Buffer
+	segment []conn.Segment
+}
+
+// Writers that share a connection use PutBatch, as Flush serves one at a time.
 var callerLoads = []struct {
 	name string
-	call func(ctx context.Context, c *conn.MessageConn, h conn.Handle, p []byte) error
+	call func(ctx context.Context, c *caller) error
 }{
-	{"Get", func(ctx context.Context, c *conn.MessageConn, h conn.Handle, p []byte) error {
-		return c.Get(ctx, h, 0, p)
-	}},
-	{"FetchAdd", func(ctx context.Context, c *conn.MessageConn, h conn.Handle, _ []byte) error {
-		_, err := c.FetchAdd(ctx, h, 0, 1)
+	{"Get", func(ctx context.Context, c *caller) error { return c.Get(ctx, c.h, 0, c.p) }},
+	{"FetchAdd", func(ctx context.Context, c *caller) error {
+		_, err := c.FetchAdd(ctx, c.h, 0, 1)
 		return err
 	}},
-	{"Put+Flush", func(ctx context.Context, c *conn.MessageConn, h conn.Handle, p []byte) error {
-		return errors.Join(c.Put(ctx, h, 0, p), c.Flush(ctx))
-	}},
+	{"PutBatch", func(ctx context.Context, c *caller) error { return c.PutBatch(ctx, c.h, c.source, c.segment) }},
 }
 
 // BenchmarkManyCallers gives the cost of one operation while 10 or 5,000 goroutines
@@ -61,6 +67,7 @@ func BenchmarkManyCallers(b *testing.B) {
 					r := rig.Unhurried(rig.NewMessageRig(newRig(b), false))
 					client, server := r.Pair()
 					_, h := r.Expose(server, 64, rig.MayAll)
+					source := r.Kept(r.Client, 1, 64)
 
 					// The clock runs only while every caller is at work.
 					var done atomic.Int64
@@ -69,9 +76,9 @@ func BenchmarkManyCallers(b *testing.B) {
 					require.NoError(b, rig.InParallel(callers, callers, func(int) (err error) {
 						ctx, cancel := context.WithCancel(r.Ctx)
 						defer cancel()
-						p := make([]byte, 64)
+						c := &caller{client, h, make([]byte, 64), source, []conn.Segment{{Size: 64}}}
 						for n := int64(0); n < last && err == nil; {
-							err = load.call(ctx, client, h, p)
+							err = load.call(ctx, c)
 							n = done.Add(1)
 							switch n {
 							case first:
