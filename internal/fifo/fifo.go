@@ -42,6 +42,14 @@ func (q *Queue[T]) Pop() (v T) {
 	return v
 }
 
+// Drop is Pop for a caller that has read what it needs, which spares a large element a copy.
+func (q *Queue[T]) Drop() {
+	var zero T
+	*q.Front() = zero
+	q.head++
+	q.n--
+}
+
 func (q *Queue[T]) grow() {
 	ring := make([]T, max(2*q.n, 2))
 	for i := range q.n {

@@ -20,7 +20,9 @@ func (in *Initiator) deviceLost(cause error) {
 		in.lose(lost)
 	}
 	for in.AwaitsDevice() {
-		if op := in.popPiece().op; op.request.Verb == wire.Get || op.request.batch {
+		op := in.pieces.Front().op
+		in.dropPiece()
+		if op.request.Verb == wire.Get || op.request.batch {
 			op.rewind()
 		} else {
 			op.err, op.state = lost, halted

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -128,7 +127,7 @@ func (in *Initiator) doneArrived(it *wire.Item, result []byte) error {
 func (in *Initiator) issueOnDevice(p *piece) (sent, onDevice bool) {
 	device, op, r := in.conn.device, p.op, &p.op.request
 	if device == nil || r.Verb != wire.Put && r.Verb != wire.Get || !op.hasBytes() ||
-		in.windows.keyring.epoch != in.conn.epoch || !op.window.keys.spanAt(r.segments.rest(p.from).Remote).keyed {
+		in.windows.keyring.epoch != in.conn.epoch || !op.window.keys.opens(r.segments[p.from.segment].Remote+p.from.offset) {
 		return false, false
 	}
 	read := r.Verb == wire.Get
@@ -149,7 +148,7 @@ func (in *Initiator) issueOnDevice(p *piece) (sent, onDevice bool) {
 	c.Runs, size, p.to = r.segments.gather(slices.Grow(c.Runs[:0], runs)[:runs], room, p.from, &op.window.keys)
 	c.Read, c.Local, c.Lease = read, r.local(), op.lease
 	n := device.Start(c)
-	*c = buffer.Chain{Runs: c.Runs}
+	c.Local, c.Lease = nil, nil
 	if n == 0 {
 		return false, true
 	}
@@ -175,7 +174,7 @@ func (in *Initiator) TransferDone(fetched []byte) { in.pieceDone(fetched) }
 
 // pieceDone takes in the end of the oldest piece.
 func (in *Initiator) pieceDone(result []byte) {
-	p := in.popPiece()
+	p := in.pieces.Front()
 	op, r := p.op, &p.op.request
 	switch {
 	case !p.mayNotLand: // Any reply shows that the writes before it have landed.
@@ -191,12 +190,13 @@ func (in *Initiator) pieceDone(result []byte) {
 			in.conn.Copied += int64(len(result))
 		}
 	}
+	in.dropPiece()
 	in.finishIfDone(op)
 }
 
-// popPiece takes the oldest piece off all the counts.
-func (in *Initiator) popPiece() piece {
-	p := in.pieces.Pop()
+// dropPiece takes the oldest piece off all the counts.
+func (in *Initiator) dropPiece() {
+	p := in.pieces.Front()
 	in.libraryCost -= int(p.cost)
 	p.op.pieces--
 	if p.leased {
@@ -205,7 +205,7 @@ func (in *Initiator) popPiece() piece {
 	if p.ordered() {
 		in.orderedReads--
 	}
-	return p
+	in.pieces.Drop()
 }
 
 // AwaitsDevice reports whether the oldest piece under way is the device's.

@@ -47,6 +47,11 @@ func (k *windowKeys) spanAt(offset int) span {
 	return s
 }
 
+// opens reports whether a byte of the window has a key.
+func (k *windowKeys) opens(offset int) bool {
+	return uint64(offset)>>(k.shift&63) < uint64(len(k.first)) || k.spanAt(offset).keyed
+}
+
 func (k *windowKeys) set(index uint64, place buffer.Remote) {
 	_, isLater := k.later[index]
 	switch n := uint64(len(k.first)); {

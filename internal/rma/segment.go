@@ -15,7 +15,8 @@ type Segment struct{ Local, Remote, Size int }
 func (r *Request) Batch(segments []Segment) {
 	var signs int
 	var localEnd, remoteEnd, total uint
-	for _, s := range segments {
+	for i := range segments {
+		s := &segments[i]
 		signs |= s.Local | s.Remote | s.Size
 		localEnd, remoteEnd = max(localEnd, uint(s.Local+s.Size)), max(remoteEnd, uint(s.Remote+s.Size))
 		total += uint(s.Size)
@@ -106,8 +107,12 @@ func (ss segments) scatter(local []byte, at position, p []byte) {
 // byte that has no key. It returns the runs that it has filled, their size and their end.
 func (ss segments) gather(runs []buffer.Run, room int, at position, keys *windowKeys) ([]buffer.Run, int, position) {
 	count, left := 0, room
+	if at.offset == 0 {
+		count, left = copyWhole(runs, ss[at.segment:], left, keys)
+		at.segment += count
+	}
 	var in span
-	for at.segment < len(ss) && left > 0 {
+	for at.segment < len(ss) && left > 0 && (count < len(runs) || ss.continues(at, &runs[count-1])) {
 		s := ss.rest(at)
 		if s.Size == 0 {
 			at.segment++
@@ -136,6 +141,32 @@ func (ss segments) gather(runs []buffer.Run, room int, at position, keys *window
 		}
 	}
 	return runs[:count], room - left, ss.advance(at, 0)
+}
+
+// copyWhole is gather for the usual segments, which each make one run as they are. It stops
+// at any other, and returns how many it has taken and the room that they leave.
+func copyWhole(runs []buffer.Run, ss segments, room int, keys *windowKeys) (count, left int) {
+	ss = ss[:min(len(ss), len(runs))]
+	runs = runs[:len(ss)]
+	places, shift := keys.first, keys.shift&63
+	lastOffset, end := uint64(1)<<shift-1, -1
+	for i := range ss {
+		s := &ss[i]
+		index, offset := uint64(s.Remote)>>shift, uint64(s.Remote)&lastOffset
+		if s.Remote == end || uint(s.Size-1) >= uint(room) || index >= uint64(len(places)) || offset+uint64(s.Size-1) > lastOffset {
+			return i, room
+		}
+		r, place := &runs[i], &places[index]
+		r.Local, r.Size, r.Remote.Addr, r.Remote.Key = s.Local, s.Size, place.Addr+offset, place.Key
+		room, end = room-s.Size, s.Remote+s.Size
+	}
+	return len(ss), room
+}
+
+// continues reports whether the bytes at a position could be merged into run.
+func (ss segments) continues(at position, run *buffer.Run) bool {
+	s := &ss[at.segment]
+	return s.Size == 0 || s.Local+at.offset == run.Local+run.Size
 }
 
 // follows reports whether the bytes at local and at place come straight after run.

@@ -162,16 +162,23 @@ func (q *sendQueue) chain(n int) []rdma.Send {
 
 // addChain queues the requests, and returns the number of the last.
 func (q *sendQueue) addChain(sends []rdma.Send) uint64 {
-	id := q.posted
+	first := q.posted + 1
 	for i := range sends {
-		id++
-		sends[i].ID = id
-		q.flag(&sends[i])
+		sends[i].ID = first + uint64(i)
 	}
-	q.posted, q.batch = id, q.batch[:len(q.batch)+len(sends)]
+	if q.iwarp {
+		for i := range sends {
+			q.flag(&sends[i])
+		}
+	}
+	if half := q.halfDepth(); len(sends) > half {
+		sends[half-1].Flags |= rdma.Signalled
+	}
+	q.posted += uint64(len(sends))
+	q.batch = q.batch[:len(q.batch)+len(sends)]
 	q.unsignalled += len(sends)
 	q.needsCompletion = true
-	return id
+	return q.posted
 }
 
 func (q *sendQueue) add(send rdma.Send) {

@@ -1,6 +1,8 @@
 package rc
 
 import (
+	"unsafe"
+
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/rdma"
@@ -20,6 +22,32 @@ type lease struct {
 	part buffer.Part
 	pin  *rdma.Pin
 	refs int
+
+	// Most buffers lie under one key, which then need not be looked up for each request.
+	lkey   uint32
+	oneKey bool
+}
+
+// carry fills a request for each of the runs of c, and returns their size.
+func (le *lease) carry(c *buffer.Chain, runs []buffer.Run, sends []rdma.Send) (size int) {
+	op := rdma.OpWrite
+	if c.Read {
+		op = rdma.OpRead
+	}
+	base, lkey := uint64(uintptr(unsafe.Pointer(unsafe.SliceData(c.Local)))), le.lkey
+	sends = sends[:len(runs)]
+	for i := range runs {
+		r, s := &runs[i], &sends[i]
+		s.Addr, s.LKey, s.Len = base+uint64(r.Local), lkey, uint32(r.Size)
+		s.RemoteAddr, s.RKey, s.Op, s.Flags = r.Remote.Addr, r.Remote.Key, op, 0
+		size += r.Size
+	}
+	if !le.oneKey {
+		for i, r := range runs {
+			_, sends[i].LKey = le.pin.Locate(c.Local[r.Local:][:r.Size])
+		}
+	}
+	return size
 }
 
 // Release implements [buffer.Lease].
@@ -46,26 +74,30 @@ type transfer struct {
 // transfers are a link's one-sided requests that are under way, oldest first.
 type transfers struct {
 	pending        fifo.Queue[transfer]
-	requests, size int    // These are the sums over pending.
-	newest         uint64 // No later request has completed.
-	destinations   destinations
+	requests, size int           // These are the sums over pending.
+	newest         uint64        // No later request has completed.
+	destinations   *destinations // It is made for the first READ.
 	bounce         bounceRing
 	spare          []*lease
 }
 
-// pop takes the oldest transfer off the counts. Its bounced bytes last until the next Start.
-func (ts *transfers) pop() transfer {
-	t := ts.pending.Pop()
+// pop takes the oldest transfer off the counts. It returns the bytes that a READ has
+// bounced, which last until the next Start.
+func (ts *transfers) pop() (fetched []byte) {
+	t := ts.pending.Front()
 	ts.requests -= t.requests
 	ts.size -= t.size
-	ts.bounce.give(len(t.bounced))
 	if t.read {
 		ts.destinations.drop(t.requests)
+		fetched = t.bounced
 	}
 	if t.lease != nil {
 		t.lease.Release()
+	} else {
+		ts.bounce.give(t.size)
 	}
-	return t
+	ts.pending.Drop()
+	return fetched
 }
 
 func (ts *transfers) release() {
@@ -96,20 +128,30 @@ func (l *Link) Lease(part buffer.Part, size int, read bool) buffer.Lease {
 	} else {
 		le = new(lease)
 	}
-	*le = lease{home: ts, part: part.Retain(), pin: pin, refs: 1}
+	_, firstKey := pin.Locate(part.Bytes[:1])
+	_, lastKey := pin.Locate(part.Bytes[len(part.Bytes)-1:])
+	*le = lease{home: ts, part: part.Retain(), pin: pin, refs: 1, lkey: firstKey, oneKey: firstKey == lastKey}
 	return le
 }
 
 // transferDepth is how many requests transfers may have. The rest are left for frames.
 func (q *sendQueue) transferDepth() int { return min(q.depth*3/4, q.depth-2) }
 
-// chainLength is half of that, so that one chain is on the wire while the next is made.
-func (q *sendQueue) chainLength() int { return (q.transferDepth() + 1) / 2 }
+// halfDepth is half of that. A completion for each half keeps the other on the wire.
+func (q *sendQueue) halfDepth() int { return (q.transferDepth() + 1) / 2 }
 
 // Room implements [link.RemoteMemory].
 func (l *Link) Room(leased bool) (runs, bytes int, ok bool) {
 	ts, q := &l.transfers, &l.sends
-	runs = min(q.chainLength(), q.transferDepth()-ts.requests, q.free())
+	runs = q.transferDepth() - ts.requests
+	if ts.requests > 0 {
+		// The first half of a long chain gives its room back by itself.
+		t := ts.pending.Front()
+		if done := t.requests - int(t.last-q.retired); done >= q.halfDepth() {
+			runs += done
+		}
+	}
+	runs = min(runs, q.free())
 	switch {
 	case l.state != running || runs <= 0 || ts.size >= maxInFlight:
 		return 0, 0, true
@@ -125,26 +167,23 @@ func (l *Link) Room(leased bool) (runs, bytes int, ok bool) {
 // Start implements [link.RemoteMemory].
 func (l *Link) Start(c *buffer.Chain) int {
 	ts, q := &l.transfers, &l.sends
-	runs, op := c.Runs, rdma.OpWrite
+	runs := c.Runs
 	if c.Read {
-		runs, op = ts.destinations.add(c), rdma.OpRead
+		if ts.destinations == nil {
+			ts.destinations = newDestinations()
+		}
+		runs = ts.destinations.add(c)
 	}
 	if len(runs) == 0 {
 		return 0
 	}
 	t := ts.pending.Add()
 	sends := q.chain(len(runs))
-	size := 0
+	var size int
 	if c.Lease != nil {
 		t.lease = c.Lease.(*lease)
 		t.lease.refs++
-		pin := t.lease.pin
-		for i := range runs {
-			r := &runs[i]
-			addr, lkey := pin.Locate(c.Local[r.Local:][:r.Size])
-			sends[i] = rdma.Send{Op: op, Addr: addr, LKey: lkey, Len: uint32(r.Size), RemoteAddr: r.Remote.Addr, RKey: r.Remote.Key}
-			size += r.Size
-		}
+		size = t.lease.carry(c, runs, sends)
 	} else {
 		t.bounced = ts.bounce.carry(c, runs, sends)
 		size = len(t.bounced)
@@ -156,7 +195,7 @@ func (l *Link) Start(c *buffer.Chain) int {
 	l.conn.Counters.OneSided.Transfers += int64(len(runs))
 	l.conn.Counters.OneSided.Bytes += int64(size)
 	// The last request of a post is signalled anyway. One before it frees room sooner.
-	if q.unsignalled >= q.chainLength() || size >= maxBouncePiece {
+	if q.unsignalled >= q.halfDepth() || size >= maxBouncePiece {
 		q.signal()
 	}
 	return size
@@ -172,13 +211,8 @@ func (l *Link) finishTransfers(id uint64) (through uint64) {
 		if t := ts.pending.Front(); l.sends.iwarp && t.read && t.last != id {
 			return t.last - uint64(t.requests)
 		}
-		t := ts.pop()
 		l.counts.Transfers++
-		if t.read {
-			l.conn.TransferDone(t.bounced)
-		} else {
-			l.conn.TransferDone(nil)
-		}
+		l.conn.TransferDone(ts.pop())
 	}
 	return ts.newest
 }
