@@ -271,12 +271,27 @@ func (p *itemPlayer) call(ctx context.Context, action byte, s step, window uint6
 		if s[1]&2 != 0 {
 			o.Part = part
 		}
+		if s[1]&4 != 0 {
+			return p.batch(ctx, o, part)
+		}
 		if _, err := p.engine.Messages.Do(ctx, o); err != nil {
 			return err
 		}
 		return p.engine.Messages.Flush(ctx)
 	}
 	return p.engine.Close()
+}
+
+// batch moves the last and the first third of part. The peer must not reach the middle one.
+func (p *itemPlayer) batch(ctx context.Context, r *rma.Request, part buffer.Part) error {
+	third := len(part.Bytes) / 3
+	middle := part.Bytes[third : 2*third]
+	copy(middle, stream)
+	r.Part = part
+	r.Batch([]rma.Segment{{Local: 2 * third, Size: third}, {}, {Remote: third / 2, Size: third}})
+	_, err := p.engine.Messages.Do(ctx, r)
+	assert.True(p, bytes.Equal(stream[:third], middle), "a batch wrote outside its segments")
+	return err
 }
 
 // itemScripts are honest, so each of the application's calls succeeds.
@@ -291,6 +306,8 @@ var itemScripts = [][]step{
 	{itemStep(wire.Open, 7, 0), {appOperate, 1, 9}, itemStep(wire.Done, 0, 0), itemStep(wire.Key, 0, 0), {appOperate, 2, 99},
 		{appOperate, 0, 9}, itemStep(wire.Revoke, 0, 0), {appEnd}},
 	{{appReceive, 1}, itemStep(wire.Begin, 1, 99), {beginTail}, itemStep(wire.Body, 0, 99), itemStep(wire.Whole, 0, 9), {appReceive, 2}},
+	{itemStep(wire.Open, 7, 0), {appOperate, 5, 30}, itemStep(wire.Done, 0, 0), itemStep(wire.Done, 0, 0), itemStep(wire.Key, 0, 0),
+		{appOperate, 4, 99}, {switchLinks}, {appOperate, 4, 30}, itemStep(wire.Done, 0, 0), itemStep(wire.Done, 0, 0)},
 }
 
 func TestItemScriptsAreHonest(t *testing.T) {

@@ -7,6 +7,8 @@ import (
 	"math/rand/v2"
 	"slices"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/verbline/verbline/conn"
 )
 
@@ -43,6 +45,14 @@ func (b Batch) Checked(ctx context.Context, c *conn.MessageConn, h conn.Handle, 
 		return fmt.Errorf("%s of %d segments: the local bytes are right: %t; the window's: %t", b.Name, len(segments), localRight, windowRight)
 	}
 	return nil
+}
+
+// RequireSoleOwner checks, without waiting, that no connection holds any of b.
+func (r *MessageRig) RequireSoleOwner(b conn.Buffer) {
+	r.Helper()
+	ended, cancel := context.WithCancel(r.Ctx)
+	cancel()
+	require.NoError(r, b.Wait(ended), "the buffer is still borrowed")
 }
 
 // Scattered returns segments that cover count*size bytes at each end, in unrelated orders.

@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
+	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -15,7 +17,9 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/rig"
+	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/internal/wire"
 )
 
 var batchPromises = []messagePromise{
@@ -29,13 +33,6 @@ var batchPromises = []messagePromise{
 }
 
 func refill(b conn.Buffer, seed int) { _, _ = testbed.NewStream(seed).Read(b.Bytes()) }
-
-// requireSoleOwner checks, without waiting, that no connection holds any of b.
-func requireSoleOwner(r *rig.MessageRig, b conn.Buffer) {
-	ended, cancel := context.WithCancel(r.Ctx)
-	cancel()
-	require.NoError(r, b.Wait(ended), "the buffer is still borrowed")
-}
 
 func batchesOfEveryShape(r *rig.MessageRig) {
 	const n = 320 * KiB
@@ -64,7 +61,7 @@ func batchesOfEveryShape(r *rig.MessageRig) {
 				given := slices.Clone(segments)
 				require.NoError(r, batch.Checked(r.Ctx, a, h, memory.Bytes(), local, given), name)
 				require.Equal(r, segments, given)
-				requireSoleOwner(r, local)
+				r.RequireSoleOwner(local)
 			}
 		}
 	}
@@ -73,12 +70,44 @@ func batchesOfEveryShape(r *rig.MessageRig) {
 	}
 }
 
-func batchesOfManySegments(r *rig.MessageRig) {
-	const count, size, run = 100_000, 3, 20
+// Each run of neighbours takes one request, which keeps this short in a guest.
+var neighbours = flag.Int("neighbours", 20, "how many of a batch's 100,000 segments in a row can be merged")
+
+func batchesOfManySegments(r *rig.MessageRig) { moveManySegments(r, *neighbours) }
+
+// oneOfEachKind returns RoCE, iWARP and TCP.
+func oneOfEachKind() map[string]medium {
+	return map[string]medium{
+		"mlx5":  {newRig: rig.Simulated(simdev.MLX5()), pins: true},
+		"cxgb4": {newRig: rig.Simulated(simdev.CXGB4()), pins: true},
+		"TCP":   {newRig: rig.TCPOnly},
+	}
+}
+
+func TestBatchesOfManySegmentsThatCannotMerge(t *testing.T) {
+	onEach(t, oneOfEachKind(), func(t *testing.T, m medium) {
+		moveManySegments(rig.NewMessageRig(m.newRig(t, conn.Config{}), m.pins), 1)
+	})
+}
+
+// A batch needs nothing on the wire that the first release lacks.
+func TestBatchConformanceWithoutFeatures(t *testing.T) {
+	onEach(t, oneOfEachKind(), func(t *testing.T, m medium) {
+		for _, promise := range batchPromises {
+			t.Run(promise.name, func(t *testing.T) {
+				r := m.newRig(t, conn.Config{})
+				r.Server.Lack(wire.Supported)
+				promise.test(rig.NewMessageRig(r, m.pins))
+			})
+		}
+	})
+}
+
+func moveManySegments(r *rig.MessageRig, run int) {
+	const count, size = 100_000, 3
 	a, b := r.Pair()
 	memory, local := r.Kept(r.Server, 1, count*size), r.Kept(r.Client, 0, count*size)
 	_, h := r.Open(b, memory, conn.MayGet|conn.MayPut)
-	// Each run of neighbours takes one request, which keeps this short in a guest.
 	var segments []conn.Segment
 	for _, s := range rig.Scattered(count/run, run*size) {
 		for at := 0; at < s.Size; at += size {
@@ -140,7 +169,7 @@ func refusedBatchTouchesNothing(r *rig.MessageRig) {
 	require.NoError(r, a.Flush(r.Ctx))
 	require.NoError(r, errors.Join(rig.CheckBytes(memory.Bytes(), 1, far), rig.CheckBytes(local.Bytes(), 2, near)))
 	assert.Zero(r, a.Stats().OneSided.Bytes+a.Stats().BytesCopied)
-	requireSoleOwner(r, local)
+	r.RequireSoleOwner(local)
 	assert.NoError(r, rig.PutBatch.Checked(r.Ctx, a, h, memory.Bytes(), readOnly, good))
 }
 
@@ -192,7 +221,7 @@ func cancelledBatchLeavesItsBufferAlone(r *rig.MessageRig) {
 		mark := bytes.Repeat([]byte{0xEE}, n)
 		copy(local.Bytes(), mark)
 		clear(segments)
-		requireSoleOwner(r, local)
+		r.RequireSoleOwner(local)
 		_, err = a.FetchAdd(r.Ctx, h, 0, 0) // This follows all that was sent.
 		require.NoError(r, errors.Join(err, a.Flush(r.Ctx)))
 		assert.True(r, bytes.Equal(mark, local.Bytes()), "the buffer was written")

@@ -45,7 +45,7 @@ var pollingBreakages = []namedBreakage{
 
 func TestBreakAtEveryStepWhilePolling(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *rig.Clock, []namedBreakage){
-		"streams": breakStreams, "messages": breakMessages, "windows": breakWindows,
+		"streams": breakStreams, "messages": breakMessages, "windows": breakWindows, "batches": breakBatches,
 	} {
 		t.Run(name, func(t *testing.T) {
 			rig.WhilePolling(t, func(t *testing.T, clock *rig.Clock) { test(t, clock, pollingBreakages) })

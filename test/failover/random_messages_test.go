@@ -118,6 +118,40 @@ func (m messenger) operate(ctx context.Context, h conn.Handle, sizes []int) erro
 	return nil
 }
 
+// batch puts and gets segments of a window that is its alone. A batch that has timed
+// out is made again, and only a time-out may make one fail.
+func (m messenger) batch(h conn.Handle, rounds int) (err error) {
+	local, err := m.from.Alloc(h.Size())
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, local.Release()) }()
+	window := make([]byte, h.Size()) // This is what the peer's must hold.
+	for round := range rounds {
+		segments := rig.RandomSegments(m.rand, 1+m.rand.IntN(40), 1+h.Size()/8, h.Size())
+		want := testbed.Bytes(round, h.Size())
+		copy(local.Bytes(), want)
+		if err := m.persist(func(ctx context.Context) error { return m.PutBatch(ctx, h, local, segments) }); err != nil {
+			return err
+		}
+		for _, s := range segments {
+			copy(window[s.Remote:][:s.Size], want[s.Local:])
+		}
+
+		segments = rig.RandomSegments(m.rand, 1+m.rand.IntN(40), 1+h.Size()/8, h.Size())
+		if err := m.persist(func(ctx context.Context) error { return m.GetBatch(ctx, h, local, segments) }); err != nil {
+			return err
+		}
+		for _, s := range segments {
+			copy(want[s.Local:][:s.Size], window[s.Remote:])
+		}
+		if !bytes.Equal(want, local.Bytes()) {
+			return fmt.Errorf("round %d got other bytes than the batches had put", round)
+		}
+	}
+	return nil
+}
+
 func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
 	sendUnderRandomFaults(t, rig.VirtualTime, *faultRuns/4)
 }
@@ -131,11 +165,15 @@ func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
 		seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = connectMessages(want, b) })
 		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
 		defer cancel()
-		memory, err := b.Server.Alloc(8 + limits.Bytes)
-		require.NoError(t, err)
-		clear(memory.Bytes())
-		window, err := server.Expose(ctx, memory, conn.MayGet|conn.MayPut|conn.MayUpdate)
-		require.NoError(t, err)
+		expose := func() conn.Handle {
+			memory, err := b.Server.Alloc(8 + limits.Bytes)
+			require.NoError(t, err)
+			clear(memory.Bytes())
+			window, err := server.Expose(ctx, memory, rig.MayAll)
+			require.NoError(t, err)
+			return window.Handle()
+		}
+		forOperations, forBatches := expose(), expose()
 
 		sizes := make([]int, 1+r.IntN(8))
 		for i := range sizes {
@@ -144,14 +182,17 @@ func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
 		on := func(c *conn.MessageConn, p *rig.Process) messenger {
 			return messenger{c, p, rand.New(rand.NewPCG(seed, r.Uint64())), limits}
 		}
-		callers := []messenger{on(client, b.Client), on(server, b.Server), on(client, b.Client), on(server, b.Server), on(client, b.Client)}
+		callers := []messenger{
+			on(client, b.Client), on(server, b.Server), on(client, b.Client), on(server, b.Server), on(client, b.Client), on(client, b.Client),
+		}
 		underFaults(b, r, link,
 			func() error { return callers[0].sendAll(sizes) }, func() error { return callers[1].sendAll(sizes) },
 			func() error { return callers[2].receiveAll(sizes) }, func() error { return callers[3].receiveAll(sizes) },
-			func() error { return callers[4].operate(ctx, window.Handle(), sizes) })
+			func() error { return callers[4].operate(ctx, forOperations, sizes) },
+			func() error { return callers[5].batch(forBatches, 1+len(sizes)/2) })
 
 		_ = client.Close() // It may give up on a slow path.
-		_, err = server.Receive(ctx)
+		_, err := server.Receive(ctx)
 		require.Equal(t, io.EOF, err)
 		seen.addRun(server.Stats())
 		require.NoError(t, server.Close())

@@ -60,6 +60,10 @@ func newRogue(tb testing.TB, host *rdma.Host, device string, socket net.Conn) *r
 
 // newRogueWith is newRogue with the given terms.
 func newRogueWith(tb testing.TB, terms wire.Terms, host *rdma.Host, device string, socket net.Conn) *rogue {
+	return newRogueOfKind(tb, wire.KindStream, terms, host, device, socket)
+}
+
+func newRogueOfKind(tb testing.TB, kind string, terms wire.Terms, host *rdma.Host, device string, socket net.Conn) *rogue {
 	ctx, cancel := context.WithTimeout(context.Background(), testbed.Patience)
 	r := &rogue{
 		TB: tb, ctx: ctx, host: host, options: rdma.Options{Selector: rdma.Selector{Device: device}},
@@ -76,7 +80,7 @@ func newRogueWith(tb testing.TB, terms wire.Terms, host *rdma.Host, device strin
 	require.NoError(tb, socket.SetDeadline(time.Now().Add(testbed.Patience)))
 
 	r.sendLine(wire.Line{Hello: &wire.Hello{
-		Terms: terms, Kind: wire.KindStream, From: handshake.AddrPort(socket.LocalAddr()),
+		Terms: terms, Kind: kind, From: handshake.AddrPort(socket.LocalAddr()),
 	}})
 	r.offer = r.receiveLine().Offer
 	require.NotEmpty(tb, r.offer.Endpoints, "%+v", r.offer.Refusal)
