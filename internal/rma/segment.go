@@ -16,10 +16,10 @@ func (r *Request) Batch(segments []Segment) {
 	var signs int
 	var localEnd, remoteEnd, total uint
 	for i := range segments {
-		s := &segments[i]
-		signs |= s.Local | s.Remote | s.Size
-		localEnd, remoteEnd = max(localEnd, uint(s.Local+s.Size)), max(remoteEnd, uint(s.Remote+s.Size))
-		total += uint(s.Size)
+		local, remote, size := segments[i].Local, segments[i].Remote, segments[i].Size
+		localEnd, remoteEnd = max(localEnd, uint(local+size)), max(remoteEnd, uint(remote+size))
+		signs |= local | remote | size
+		total += uint(size)
 	}
 	r.batch, r.segments, r.reach, r.Size = true, segments, uint64(remoteEnd), int(min(total, math.MaxInt))
 	if signs < 0 || localEnd > uint(len(r.local())) || remoteEnd > math.MaxInt {
@@ -108,7 +108,12 @@ func (ss segments) scatter(local []byte, at position, p []byte) {
 func (ss segments) gather(runs []buffer.Run, room int, at position, keys *windowKeys) ([]buffer.Run, int, position) {
 	count, left := 0, room
 	if at.offset == 0 {
-		count, left = copyWhole(runs, ss[at.segment:], left, keys)
+		whole := ss[at.segment:min(len(ss), at.segment+len(runs))]
+		if len(keys.first) == 1 {
+			count, left = copyWholeInSpan(runs, whole, left, keys.first[0], 1<<(keys.shift&63))
+		} else {
+			count, left = copyWhole(runs, whole, left, keys)
+		}
 		at.segment += count
 	}
 	var in span
@@ -146,7 +151,6 @@ func (ss segments) gather(runs []buffer.Run, room int, at position, keys *window
 // copyWhole is gather for the usual segments, which each make one run as they are. It stops
 // at any other, and returns how many it has taken and the room that they leave.
 func copyWhole(runs []buffer.Run, ss segments, room int, keys *windowKeys) (count, left int) {
-	ss = ss[:min(len(ss), len(runs))]
 	runs = runs[:len(ss)]
 	places, shift := keys.first, keys.shift&63
 	lastOffset, end := uint64(1)<<shift-1, -1
@@ -159,6 +163,28 @@ func copyWhole(runs []buffer.Run, ss segments, room int, keys *windowKeys) (coun
 		r, place := &runs[i], &places[index]
 		r.Local, r.Size, r.Remote.Addr, r.Remote.Key = s.Local, s.Size, place.Addr+offset, place.Key
 		room, end = room-s.Size, s.Remote+s.Size
+	}
+	return len(ss), room
+}
+
+// copyWholeInSpan is copyWhole for a window with one key, which most have.
+//
+//go:noinline
+func copyWholeInSpan(runs []buffer.Run, ss segments, room int, place buffer.Remote, spanSize uint64) (count, left int) {
+	runs = runs[:len(ss)]
+	end := -1
+	for i := range ss {
+		s, r := &ss[i], &runs[i]
+		remote, size := s.Remote, s.Size
+		if remote == end || uint(size-1) >= uint(room) {
+			return i, room
+		}
+		end = remote + size
+		if uint64(end) > spanSize {
+			return i, room
+		}
+		r.Local, r.Size, r.Remote.Addr, r.Remote.Key = s.Local, size, place.Addr+uint64(remote), place.Key
+		room -= size
 	}
 	return len(ss), room
 }

@@ -17,11 +17,12 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// batchLoad returns a call that moves count scattered segments, and has been made once.
-func batchLoad(r *rig.MessageRig, batch rig.Batch, count, size int) func() error {
+// batchLoad returns a call that moves segments of one size, and has been made once.
+func batchLoad(r *rig.MessageRig, batch rig.Batch, segments []conn.Segment) func() error {
+	count, size := len(segments), segments[0].Size
 	client, server := r.Pair()
 	_, h := r.Expose(server, count*size, conn.MayGet|conn.MayPut)
-	local, segments := r.Kept(r.Client, 1, count*size), rig.Scattered(count, size)
+	local := r.Kept(r.Client, 1, count*size)
 	call := func() error { return batch.Call(client, context.Background(), h, local, segments) }
 	require.NoError(r, call())
 	require.EqualValues(r, count*size, client.Stats().OneSided.Bytes, "the device did it all")
@@ -38,20 +39,36 @@ func benchmarkSegments(b *testing.B, count int, call func() error) {
 	b.ReportMetric(float64(b.Elapsed())/float64(b.N*count), "ns/segment")
 }
 
-// BenchmarkBatchOwnWork moves scattered segments of 64 B, none of which merge, on the
-// simulated device. The library's own work is the difference from "bare".
+// gathered returns segments that are scattered in the window, and in order in the buffer.
+func gathered(count, size int) []conn.Segment {
+	segments := rig.Scattered(count, size)
+	for i := range segments {
+		segments[i].Local = i * size
+	}
+	return segments
+}
+
+// BenchmarkBatchOwnWork moves segments of 64 B, none of which merge, on simulated devices
+// whose send queues have 21 and 32 entries. The library's own work is the difference from "bare".
 func BenchmarkBatchOwnWork(b *testing.B) {
-	for _, batch := range rig.Batches {
-		for _, count := range []int{100, 1000, 10_000, 100_000} {
-			b.Run(fmt.Sprintf("%s/%d/conn", batch.Name, count), func(b *testing.B) {
-				r := rig.Simulate(b, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Spin: -1})
-				benchmarkSegments(b, count, batchLoad(rig.Unhurried(rig.NewMessageRig(r, true)), batch, count, 64))
-			})
-			b.Run(fmt.Sprintf("%s/%d/bare", batch.Name, count), func(b *testing.B) {
-				fabric := rig.NewFabric(b)
-				near, far := rdma.NewHost(fabric.NewHost(simdev.MLX5())), rdma.NewHost(fabric.NewHost(simdev.MLX5()))
-				benchmarkSegments(b, count, bareLoad(b, near, far, "", batch, count, 64))
-			})
+	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE()} {
+		for _, batch := range rig.Batches {
+			for _, count := range []int{100, 1000, 10_000, 100_000} {
+				name := fmt.Sprintf("%s/%s/%d/", profile.Name, batch.Name, count)
+				onConn := func(segments []conn.Segment) func(*testing.B) {
+					return func(b *testing.B) {
+						r := rig.Simulate(b, profile, conn.Config{Mode: conn.RequireRDMA, Spin: -1})
+						benchmarkSegments(b, count, batchLoad(rig.Unhurried(rig.NewMessageRig(r, true)), batch, segments))
+					}
+				}
+				b.Run(name+"scattered", onConn(rig.Scattered(count, 64)))
+				b.Run(name+"gathered", onConn(gathered(count, 64)))
+				b.Run(name+"bare", func(b *testing.B) {
+					fabric := rig.NewFabric(b)
+					near, far := rdma.NewHost(fabric.NewHost(profile)), rdma.NewHost(fabric.NewHost(profile))
+					benchmarkSegments(b, count, bareLoad(b, near, far, "", batch, count, 64))
+				})
+			}
 		}
 	}
 }
@@ -64,7 +81,7 @@ func BenchmarkDeviceBatch(b *testing.B) {
 		for _, batch := range rig.Batches {
 			b.Run(device+"/"+batch.Name+"/conn", func(b *testing.B) {
 				r := rig.Unhurried(rig.NewMessageRig(rig.OnDevice(b, device, rig.Strict), true))
-				benchmarkSegments(b, count, batchLoad(r, batch, count, size))
+				benchmarkSegments(b, count, batchLoad(r, batch, rig.Scattered(count, size)))
 			})
 			b.Run(device+"/"+batch.Name+"/bare", func(b *testing.B) {
 				benchmarkSegments(b, count, bareLoad(b, rdma.System(), rdma.System(), device, batch, count, size))
@@ -100,7 +117,7 @@ func barePair(b *testing.B, nearHost, farHost *rdma.Host, device string) (near, 
 }
 
 // bareLoad is batchLoad for a bare queue pair, whose requests are made beforehand. Like the
-// library it keeps three quarters of its send queue in flight, as two chains.
+// library it keeps all but four entries of its send queue in flight, as two chains.
 func bareLoad(b *testing.B, nearHost, farHost *rdma.Host, device string, batch rig.Batch, count, size int) func() error {
 	near, far := barePair(b, nearHost, farHost, device)
 	if near.Port().IWARP {
@@ -143,7 +160,7 @@ func bareLoad(b *testing.B, nearHost, farHost *rdma.Host, device string, batch r
 			sends[i].Op = rdma.OpWrite
 		}
 	}
-	length := (near.Caps().SendDepth*3/4 + 1) / 2
+	length := (near.Caps().SendDepth - 4 + 1) / 2
 	for chain := range slices.Chunk(sends, length) {
 		chain[len(chain)-1].Flags = rdma.Signalled
 	}
@@ -170,7 +187,7 @@ func TestBatchesKeepTheSimulatedLinkFull(t *testing.T) {
 		for _, batch := range rig.Batches {
 			t.Run(profile.Name+"/"+batch.Name, func(t *testing.T) {
 				rig.InBubble(t, profile, rig.Strict, func(b *rig.Bubble) {
-					call := batchLoad(b.Messages(), batch, count, size)
+					call := batchLoad(b.Messages(), batch, rig.Scattered(count, size))
 					time.Sleep(50 * time.Millisecond)
 					share, registrations := fillLink(b, count*size, call, func() error { return nil })
 					t.Logf("%.1f%% of the link", 100*share)
@@ -186,7 +203,7 @@ func TestBatchAllocatesNothingAndPostsInChains(t *testing.T) {
 	const count = 1000
 	for _, batch := range rig.Batches {
 		r := rig.NewMessageRig(rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.RequireRDMA, Spin: -1}), true)
-		call := batchLoad(r, batch, count, 64)
+		call := batchLoad(r, batch, rig.Scattered(count, 64))
 		posts := r.Client.Sim.Count("Post")
 		require.NoError(t, call())
 		assert.Less(t, r.Client.Sim.Count("Post")-posts, count/7, batch.Name)

@@ -43,15 +43,15 @@ func (r *bounceRing) room() int {
 	return min(maxBouncePiece, size-int(r.taken%uint64(size)), size-int(r.taken-r.given))
 }
 
-// carry fills a request for each of the runs of c, for which there is room. It returns
-// their bytes in the ring, which for a write it has filled.
-func (r *bounceRing) carry(c *buffer.Chain, runs []buffer.Run, sends []rdma.Send) []byte {
+// carry is [lease.carry] for runs that the ring has room for. It returns their bytes in
+// the ring, which for a write it has filled.
+func (r *bounceRing) carry(c *buffer.Chain, runs []buffer.Run, sends []rdma.Send, id uint64) []byte {
 	all, addr, lkey := r.memory.Bytes(), r.memory.Addr(), r.memory.LKey()
 	from := int(r.taken % uint64(len(all)))
 	at := from
 	for i, run := range runs {
 		sends[i] = rdma.Send{
-			Op: rdma.OpRead, Addr: addr + uint64(at), LKey: lkey, Len: uint32(run.Size),
+			ID: id + uint64(i), Op: rdma.OpRead, Addr: addr + uint64(at), LKey: lkey, Len: uint32(run.Size),
 			RemoteAddr: run.Remote.Addr, RKey: run.Remote.Key,
 		}
 		if !c.Read {

@@ -24,13 +24,15 @@ const (
 // bytes in any order, as buffers are registered with relaxed ordering, and bounced bytes are
 // copied only at the end. So a READ in place waits for any earlier one that it overlaps.
 //
-// A filter spares most READs the search for one. Memory is divided into grains that are
-// no shorter than any extent, so two that overlap each have an end in one same grain.
+// Most batches fill their buffer from start to end, and then none overlap. Otherwise a
+// filter spares most READs the search. Memory is divided into grains that are no shorter
+// than any extent, so two that overlap each have an end in one same grain.
 type destinations struct {
 	extents      [maxExtents]extent    // They are numbered, and lie here by their numbers.
-	oldest, next uint32                // Those from oldest up to next are under way.
-	cells        [1 << cellBits]uint32 // Each has the newest with an end in one of its grains.
+	oldest, next uint64                // Those from oldest up to next are under way.
+	cells        [1 << cellBits]uint64 // Each has the newest with an end in one of its grains.
 	grainBits    uint8
+	filtering    bool // Those under way are not in ascending order, and are in the filter.
 }
 
 // newDestinations starts at 1, so that an unused cell names nothing that is under way.
@@ -39,18 +41,21 @@ func newDestinations() *destinations { return &destinations{oldest: 1, next: 1} 
 // grainFor returns log2 of the least grain that holds size bytes.
 func grainFor(size int) uint8 { return uint8(bits.Len(uint(size - 1))) }
 
-// cell returns the filter's cell for an address. The hash spreads out regular strides.
-func cell(address uintptr, grainBits uint8) uint32 {
-	return uint32(address>>(grainBits&63)) * 0x61C88647 >> (32 - cellBits)
-}
+// cell returns the filter's cell for a grain. The hash spreads out regular strides.
+func cell(grain uintptr) uint32 { return uint32(grain) * 0x61C88647 >> (32 - cellBits) }
 
 // add records the runs of c that can start now, and returns them.
 func (d *destinations) add(c *buffer.Chain) []buffer.Run {
-	if d.oldest == d.next {
-		d.grainBits = grainFor(c.Runs[0].Size)
-	}
 	base := uintptr(unsafe.Pointer(unsafe.SliceData(c.Local)))
-	for n := 0; ; n++ {
+	n := 0
+	if !d.filtering {
+		n = d.addWhileAscending(base, c.Runs)
+		if n == len(c.Runs) {
+			return c.Runs
+		}
+		d.startFiltering()
+	}
+	for ; ; n++ {
 		n += d.addWhileClear(base, c.Runs[n:])
 		if n == len(c.Runs) {
 			return c.Runs
@@ -70,29 +75,68 @@ func (d *destinations) add(c *buffer.Chain) []buffer.Run {
 	}
 }
 
+// addWhileAscending records runs for as long as each lies above all before it. It returns how many.
+func (d *destinations) addWhileAscending(base uintptr, runs []buffer.Run) int {
+	next, highest := d.next, uintptr(0)
+	if next != d.oldest {
+		highest = d.extents[(next-1)%maxExtents].last
+	}
+	for i := range runs {
+		first := base + uintptr(runs[i].Local)
+		if first <= highest {
+			break
+		}
+		highest = first + uintptr(runs[i].Size) - 1
+		d.extents[next%maxExtents] = extent{first, highest}
+		next++
+	}
+	n := next - d.next
+	d.next = next
+	return int(n)
+}
+
+func (d *destinations) startFiltering() {
+	d.filtering, d.grainBits = true, 0
+	for n := d.oldest; n != d.next; n++ {
+		e := d.extents[n%maxExtents]
+		d.grainBits = max(d.grainBits, grainFor(int(e.last-e.first)+1))
+	}
+	d.mark(d.oldest)
+}
+
 // addWhileClear records runs for as long as the filter shows that they overlap nothing.
 // It returns how many.
 func (d *destinations) addWhileClear(base uintptr, runs []buffer.Run) int {
-	oldest, next, grainBits := d.oldest, d.next, d.grainBits&63
+	oldest, next, grainBits := d.oldest, d.next, d.grainBits
 	for i := range runs {
-		first, length := base+uintptr(runs[i].Local), uintptr(runs[i].Size-1)
-		a, b := cell(first, grainBits), cell(first+length, grainBits)
-		if length>>grainBits != 0 || int32(d.cells[a]-oldest) >= 0 || int32(d.cells[b]-oldest) >= 0 {
-			d.next = next
-			return i
+		first := base + uintptr(runs[i].Local)
+		last := first + uintptr(runs[i].Size) - 1
+		d.extents[next%maxExtents] = extent{first, last}
+		from, to := first>>(grainBits&63), last>>(grainBits&63)
+		a := &d.cells[cell(from)]
+		if *a >= oldest {
+			break
 		}
-		d.cells[a], d.cells[b], d.extents[next%maxExtents] = next, next, extent{first, first + length}
+		if to != from {
+			b := &d.cells[cell(to)]
+			if *b >= oldest || (last-first)>>(grainBits&63) != 0 {
+				break
+			}
+			*b = next
+		}
+		*a = next
 		next++
 	}
+	n := next - d.next
 	d.next = next
-	return len(runs)
+	return int(n)
 }
 
 // mark enters the extents from the given number on in the filter.
-func (d *destinations) mark(from uint32) {
+func (d *destinations) mark(from uint64) {
 	for n := from; n != d.next; n++ {
 		e := d.extents[n%maxExtents]
-		d.cells[cell(e.first, d.grainBits)], d.cells[cell(e.last, d.grainBits)] = n, n
+		d.cells[cell(e.first>>d.grainBits)], d.cells[cell(e.last>>d.grainBits)] = n, n
 	}
 }
 
@@ -106,4 +150,9 @@ func (d *destinations) overlaps(e extent) bool {
 }
 
 // drop forgets the oldest n.
-func (d *destinations) drop(n int) { d.oldest += uint32(n) }
+func (d *destinations) drop(n int) {
+	d.oldest += uint64(n)
+	if d.oldest == d.next {
+		d.filtering = false
+	}
+}

@@ -13,6 +13,9 @@ const (
 	maxRequests = 64 // The send queue is used this deep, if the device allows.
 	maxBatch    = 8  // Frames go to the device once this many requests have gathered.
 
+	// frameEntries are kept from transfers, so that frames never wait for a batch to end.
+	frameEntries = 4
+
 	// maxInline is the peer's smallest slot, which any frame may find.
 	maxInline = frameSize
 
@@ -37,6 +40,9 @@ type sendQueue struct {
 	floor         *rdma.Buffer
 	depth, inline int
 	iwarp         bool
+
+	// Transfers may have so many requests. A completion for each half keeps the other on the wire.
+	transferDepth, halfDepth int
 
 	requests        [maxRequests]request
 	posted, retired uint64
@@ -63,6 +69,8 @@ func (q *sendQueue) init(qp *rdma.QueuePair, floor *rdma.Buffer) {
 	caps := qp.Caps()
 	q.qp, q.floor, q.iwarp = qp, floor, qp.Port().IWARP
 	q.depth, q.inline = min(caps.SendDepth, maxRequests), min(caps.Inline, maxInline)
+	q.transferDepth = max(q.depth-frameEntries, q.depth/2)
+	q.halfDepth = (q.transferDepth + 1) / 2
 	// Frames that come singly need little of the queue, and each completion is a wake-up.
 	q.single[0].Op, q.singleSignalEvery = rdma.OpSend, max(q.depth/2, q.depth-4)
 }
@@ -154,7 +162,7 @@ func (q *sendQueue) oneSided(send rdma.Send, remote buffer.Remote, r request) {
 func (q *sendQueue) free() int { return q.depth - 1 - int(q.posted-q.retired) }
 
 // chain returns room in the batch for n requests that hold nothing. The caller fills
-// some, but for their numbers and flags, and passes those to addChain.
+// and numbers them, and passes those to addChain.
 func (q *sendQueue) chain(n int) []rdma.Send {
 	q.batch = slices.Grow(q.batch, n)
 	return q.batch[len(q.batch):][:n]
@@ -162,17 +170,13 @@ func (q *sendQueue) chain(n int) []rdma.Send {
 
 // addChain queues the requests, and returns the number of the last.
 func (q *sendQueue) addChain(sends []rdma.Send) uint64 {
-	first := q.posted + 1
-	for i := range sends {
-		sends[i].ID = first + uint64(i)
-	}
 	if q.iwarp {
 		for i := range sends {
 			q.flag(&sends[i])
 		}
 	}
-	if half := q.halfDepth(); len(sends) > half {
-		sends[half-1].Flags |= rdma.Signalled
+	if len(sends) > q.halfDepth {
+		sends[q.halfDepth-1].Flags |= rdma.Signalled
 	}
 	q.posted += uint64(len(sends))
 	q.batch = q.batch[:len(q.batch)+len(sends)]

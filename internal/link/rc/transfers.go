@@ -28,24 +28,33 @@ type lease struct {
 	oneKey bool
 }
 
-// carry fills a request for each of the runs of c, and returns their size.
-func (le *lease) carry(c *buffer.Chain, runs []buffer.Run, sends []rdma.Send) (size int) {
-	op := rdma.OpWrite
-	if c.Read {
-		op = rdma.OpRead
-	}
-	base, lkey := uint64(uintptr(unsafe.Pointer(unsafe.SliceData(c.Local)))), le.lkey
-	sends = sends[:len(runs)]
-	for i := range runs {
-		r, s := &runs[i], &sends[i]
-		s.Addr, s.LKey, s.Len = base+uint64(r.Local), lkey, uint32(r.Size)
-		s.RemoteAddr, s.RKey, s.Op, s.Flags = r.Remote.Addr, r.Remote.Key, op, 0
-		size += r.Size
-	}
+// carry fills a request for each of the runs of c, and returns their size. The first
+// has the given number.
+func (le *lease) carry(c *buffer.Chain, runs []buffer.Run, sends []rdma.Send, id uint64) (size int) {
+	size = fillRequests(sends, runs, uint64(uintptr(unsafe.Pointer(unsafe.SliceData(c.Local)))), id, le.lkey, c.Read)
 	if !le.oneKey {
 		for i, r := range runs {
 			_, sends[i].LKey = le.pin.Locate(c.Local[r.Local:][:r.Size])
 		}
+	}
+	return size
+}
+
+// fillRequests is the loop of carry. By itself it has a register for each of its values.
+//
+//go:noinline
+func fillRequests(sends []rdma.Send, runs []buffer.Run, base, id uint64, lkey uint32, read bool) (size int) {
+	op := rdma.OpWrite
+	if read {
+		op = rdma.OpRead
+	}
+	sends = sends[:len(runs)]
+	for i := range runs {
+		r, s := &runs[i], &sends[i]
+		s.ID, s.Addr, s.RemoteAddr = id, base+uint64(r.Local), r.Remote.Addr
+		s.Len, s.LKey, s.RKey, s.Op, s.Flags = uint32(r.Size), lkey, r.Remote.Key, op, 0
+		size += r.Size
+		id++
 	}
 	return size
 }
@@ -134,20 +143,14 @@ func (l *Link) Lease(part buffer.Part, size int, read bool) buffer.Lease {
 	return le
 }
 
-// transferDepth is how many requests transfers may have. The rest are left for frames.
-func (q *sendQueue) transferDepth() int { return min(q.depth*3/4, q.depth-2) }
-
-// halfDepth is half of that. A completion for each half keeps the other on the wire.
-func (q *sendQueue) halfDepth() int { return (q.transferDepth() + 1) / 2 }
-
 // Room implements [link.RemoteMemory].
 func (l *Link) Room(leased bool) (runs, bytes int, ok bool) {
 	ts, q := &l.transfers, &l.sends
-	runs = q.transferDepth() - ts.requests
+	runs = q.transferDepth - ts.requests
 	if ts.requests > 0 {
 		// The first half of a long chain gives its room back by itself.
 		t := ts.pending.Front()
-		if done := t.requests - int(t.last-q.retired); done >= q.halfDepth() {
+		if done := t.requests - int(t.last-q.retired); done >= q.halfDepth {
 			runs += done
 		}
 	}
@@ -183,9 +186,9 @@ func (l *Link) Start(c *buffer.Chain) int {
 	if c.Lease != nil {
 		t.lease = c.Lease.(*lease)
 		t.lease.refs++
-		size = t.lease.carry(c, runs, sends)
+		size = t.lease.carry(c, runs, sends, q.posted+1)
 	} else {
-		t.bounced = ts.bounce.carry(c, runs, sends)
+		t.bounced = ts.bounce.carry(c, runs, sends, q.posted+1)
 		size = len(t.bounced)
 	}
 
@@ -195,7 +198,7 @@ func (l *Link) Start(c *buffer.Chain) int {
 	l.conn.Counters.OneSided.Transfers += int64(len(runs))
 	l.conn.Counters.OneSided.Bytes += int64(size)
 	// The last request of a post is signalled anyway. One before it frees room sooner.
-	if q.unsignalled >= q.halfDepth() || size >= maxBouncePiece {
+	if q.unsignalled >= q.halfDepth || size >= maxBouncePiece {
 		q.signal()
 	}
 	return size

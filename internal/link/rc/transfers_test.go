@@ -105,18 +105,18 @@ func TestOnIWARPOnlyItsOwnCompletionEndsARead(t *testing.T) {
 	})
 }
 
-func TestTransfersLeaveAQuarterOfTheSendQueueForFrames(t *testing.T) {
+func TestTransfersLeavePartOfTheSendQueueForFrames(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, b *end) {
 		_, place := b.expose([]byte("."))
 		a.holdsSends = true
-		for range a.sends.depth * 3 / 4 {
+		for range a.sends.depth - frameEntries {
 			a.takes(1)(a.Put(place, []byte("x"), buffer.Part{}))
 		}
 		a.takes(0)(a.Put(place, []byte("x"), buffer.Part{}))
 		a.deliverAll([]byte("a frame"))
 
 		a.complete(a.held...)
-		assert.Len(t, a.fetched, a.sends.depth*3/4)
+		assert.Len(t, a.fetched, a.sends.depth-frameEntries)
 		a.takes(1)(a.Put(place, []byte("x"), buffer.Part{}))
 	})
 }
