@@ -40,7 +40,7 @@ func batchesOfEveryShape(r *rig.MessageRig) {
 	memory := r.Kept(r.Server, 0, n)
 	_, h := r.Open(b, memory, conn.MayGet|conn.MayPut)
 	onHeap := r.Client.Register(make([]byte, n))
-	defer onHeap.Release()
+	defer func() { assert.NoError(r, onHeap.Release()) }()
 
 	seed := 0
 	for _, local := range []conn.Buffer{r.Kept(r.Client, 0, n), onHeap} {
@@ -134,7 +134,7 @@ func refusedBatchTouchesNothing(r *rig.MessageRig) {
 	require.NoError(r, w.Revoke(r.Ctx))
 	stale, readOnly := rig.Whole(local), r.Client.RegisterReadOnly(testbed.Bytes(3, near))
 	require.NoError(r, stale.Release())
-	defer readOnly.Release()
+	defer func() { assert.NoError(r, readOnly.Release()) }()
 	ended, cancel := context.WithCancel(r.Ctx)
 	cancel()
 
