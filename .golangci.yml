@@ -43,8 +43,10 @@ linters:
             - C
             - golang.org/x/sys
             - github.com/verbline/verbline/internal/card
+            - github.com/verbline/verbline/internal/fifo
             - github.com/verbline/verbline/internal/hint
             - github.com/verbline/verbline/internal/known
+            - github.com/verbline/verbline/internal/pages
             - github.com/verbline/verbline/internal/rnr
             - github.com/verbline/verbline/internal/size
             - github.com/verbline/verbline/internal/verbs

@@ -37,6 +37,9 @@ func (t *Transport) newBuffer(part buffer.Part) Buffer {
 
 // Alloc returns a Buffer of n zeroed bytes, outside Go's heap and starting on a
 // page. Released memory is kept for reuse, with its registration, for a second or two.
+//
+// Buffers under 2 MiB share mappings. Alloc fails once buffers have half the mappings that
+// the kernel allows a process, as Go's runtime dies without any.
 func (t *Transport) Alloc(n int) (Buffer, error) {
 	if t.isZero() {
 		return Buffer{}, errZeroTransport

@@ -113,6 +113,14 @@ type Config struct {
 	// On RoCE and InfiniBand a device resends at most six times, so a lost packet can
 	// hold a connection up for a seventh to two sevenths of this time.
 	PathTimeout time.Duration
+
+	// ShareKeys lets windows of the same bytes and rights have one key and one registration,
+	// where the device has no memory windows or the memory is read-only. Otherwise each
+	// has a registration of its own there.
+	//
+	// Set it only among peers that trust each other. A shared key works until the last of its
+	// windows closes, so [Window.Revoke] then relies on the peer to stop using it.
+	ShareKeys bool
 }
 
 // A Mode says what a [Transport] does about RDMA.

@@ -22,7 +22,8 @@ type degradations struct {
 }
 
 // count reports whether the feature's lack is news. A device's lack is news only once,
-// and a loan that the budget itself refuses never is: that is how it shares memory out.
+// and a loan that the budget itself refuses never is: that is how it shares memory out. A
+// window is the exception, since it may stay without for long.
 func (d *degradations) count(feature card.Feature, err error) bool {
 	now := time.Now()
 	d.mu.Lock()
@@ -31,12 +32,13 @@ func (d *degradations) count(feature card.Feature, err error) bool {
 		d.counts, d.lastSeen = map[string]int64{}, map[card.Feature]time.Time{}
 	}
 	d.counts[string(feature)]++
-	if err == rdma.ErrNoLoan { //nolint:errorlint // If it is wrapped, the device or the kernel refused.
+	byBudget := err == rdma.ErrNoLoan || card.IsRefusal(err) //nolint:errorlint // If it is wrapped, the device or the kernel refused.
+	if byBudget && feature != card.WindowKeys {
 		return false
 	}
 	last, seen := d.lastSeen[feature]
 	d.lastSeen[feature] = now
-	passing := feature == card.Staging || feature == card.Keys
+	passing := feature == card.Staging || feature == card.Keys || feature == card.WindowKeys
 	return !seen || passing && now.Sub(last) >= logAgainAfter
 }
 

@@ -65,7 +65,7 @@ func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (
 	s.holders.Store(2)
 	cfg := engine.Config{
 		Socket: socket, Window: handshake.ByteWindow(r.messages), PeerWindow: peer.Window,
-		Strict: s.strict, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Workers: &t.workers,
+		Strict: s.strict, ShareKeys: t.cfg.ShareKeys, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Workers: &t.workers,
 		Owner: (*engineOwner)(s), PathTimeout: t.side.PathTimeoutWith(peer), Degraded: t.recordDegraded,
 		Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
@@ -213,7 +213,7 @@ func (s *engineConn) stats() ConnStats {
 		Eager: Traffic(stats.Eager), Rendezvous: Traffic(stats.Rendezvous), TCP: Traffic(stats.TCP),
 		Direct: Traffic(stats.Direct), OneSided: Traffic(stats.OneSided), BytesCopied: stats.Copied,
 		BytesReceived: stats.Received, CreditStalls: stats.CreditStalls, Failovers: stats.Failovers,
-		MovesToRDMA: s.rejoiner.moves.Load(),
+		MovesToRDMA: s.rejoiner.moves.Load(), LibraryWindows: stats.RefusedWindows,
 	}
 }
 

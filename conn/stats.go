@@ -4,6 +4,8 @@ import (
 	"maps"
 	"net"
 	"slices"
+
+	"github.com/verbline/verbline/internal/link/rc"
 )
 
 // Traffic counts the payload that was sent by one protocol.
@@ -31,6 +33,10 @@ type ConnStats struct {
 	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive.
 	Failovers     int64 // Failovers counts the moves from RDMA to TCP.
 	MovesToRDMA   int64 // MovesToRDMA counts the moves from TCP to RDMA: after a late start, or a failover.
+
+	// LibraryWindows counts this end's windows whose Puts and Gets the library is serving now,
+	// though the connection is on RDMA, because their memory could not be pinned.
+	LibraryWindows int64
 }
 
 func (s *ConnStats) add(other ConnStats) {
@@ -44,6 +50,7 @@ func (s *ConnStats) add(other ConnStats) {
 	s.CreditStalls += other.CreditStalls
 	s.Failovers += other.Failovers
 	s.MovesToRDMA += other.MovesToRDMA
+	s.LibraryWindows += other.LibraryWindows
 }
 
 // StatsOf returns c's counters, or reports false if c is not from this package.
@@ -83,7 +90,7 @@ type Stats struct {
 	// Degraded counts, by feature, the times that RDMA carried on without one. For
 	// "windows", "inline" and "relaxed_ordering" it counts the links on a device where that
 	// has failed. For "staging" and "keys" it counts the refusals of pinned memory, after
-	// which the bytes were copied.
+	// which the bytes were copied, and for "window_keys" the windows that were refused it.
 	Degraded map[string]int64
 
 	// Total adds up all connections, open and closed.
@@ -96,9 +103,18 @@ type Stats struct {
 	// Pinned is the number of bytes that are pinned now, out of Budget.
 	Pinned int64
 
-	// Budget is the most bytes that may be pinned. Transports without MaxPinned
-	// share one budget, and so report the same Pinned and Budget.
+	// Budget is the most bytes that may be pinned. Unless MaxPinned is set, what
+	// [Transport.Pin] has pinned adds to it. Transports without MaxPinned share one budget,
+	// and so report the same Pinned, Budget and registrations.
 	Budget int64
+
+	// Registrations counts the times that a device has registered memory. If it grows in
+	// a steady state, the buffers in use are more than the budget holds.
+	Registrations int64
+
+	// RefusedRegistrations counts the times that the budget, the kernel or a device had no
+	// room for one.
+	RefusedRegistrations int64
 }
 
 // Stats returns the Transport's counters.
@@ -134,6 +150,8 @@ func (t *Transport) Stats() Stats {
 	t.mu.Unlock()
 	if t.cfg.Mode != TCPOnly {
 		stats.Pinned, stats.Budget = t.side.Host.Pinned()
+		usage := rc.Mapper{Host: t.side.Host}.Usage()
+		stats.Registrations, stats.RefusedRegistrations = usage.Registrations, usage.Refusals
 	}
 	return stats
 }

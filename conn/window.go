@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"runtime"
 	"unsafe"
 
 	"github.com/verbline/verbline/internal/buffer"
@@ -64,11 +65,23 @@ func (w *Window) Handle() Handle {
 	return w.handle
 }
 
+// OnDevice reports whether the device serves the peer's Puts and Gets now. If not, this
+// end's library does, by copying: on TCP, and while the memory cannot be pinned. The window
+// moves to the device by itself once it can; see [Transport.Pin].
+func (w *Window) OnDevice() bool {
+	if w == nil || w.c == nil {
+		return false
+	}
+	defer runtime.KeepAlive(w)
+	return w.c.s.engine.Messages.OnDevice(w.handle.id)
+}
+
 // Revoke closes the window, after the operations that the peer has already started.
 // Once it returns, the peer can neither see nor change the memory.
 //
 // Revoke fails only if ctx ends first, and the memory is closed even then. But an
-// operation that finds the window gone may cost the connection its RDMA link.
+// operation that finds the window gone may cost the connection its RDMA link. Under
+// [Config.ShareKeys] it may take effect instead, while another window has the same key.
 func (w *Window) Revoke(ctx context.Context) error {
 	if w == nil || w.c == nil {
 		return &net.OpError{Op: "revoke", Net: "tcp", Err: errZeroWindow}

@@ -97,10 +97,14 @@ func (e *exam) fellBack(w way, t trial) shortfall {
 	summary := fmt.Sprintf("%s did not go %s, so %s: ", size.Format(int64(w.size)), w.name, w.instead)
 	staging, noStaging := t.without[card.Staging]
 	keys, noKeys := t.without[card.Keys]
-	switch why := cmp.Or(staging, keys); {
+	windowKeys, noWindowKeys := t.without[card.WindowKeys]
+	if t.budget < ampleBudget {
+		windowKeys = "" // The budget's own refusal of a window is logged too, and is no fault of the device.
+	}
+	switch why := cmp.Or(staging, keys, windowKeys); {
 	case why != "":
 		return shortfall{diagnose(errors.New(why)), summary + why}
-	case noStaging, noKeys, t.budget < ampleBudget:
+	case noStaging, noKeys, noWindowKeys, t.budget < ampleBudget:
 		return shortfall{e.tightMemory(t.budget), summary + e.budgetText(t.budget) + " leaves too little to lend to both ends"}
 	}
 	return shortfall{unexplained(), summary + "nothing was refused, so perhaps the host is too busy"}

@@ -86,7 +86,7 @@ func attempt(ctx context.Context, t *conn.Transport, w way) (result trial, err e
 }
 
 func refusedMemory(s conn.Stats) bool {
-	return s.Degraded[string(card.Staging)]+s.Degraded[string(card.Keys)] > 0
+	return s.Degraded[string(card.Staging)]+s.Degraded[string(card.Keys)]+s.Degraded[string(card.WindowKeys)] > 0
 }
 
 func suggestsNoInline(err error) bool {

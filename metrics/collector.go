@@ -113,6 +113,12 @@ var all = []metric{
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Pinned) }},
 	{describe("verbline_pinned_budget_bytes", "The most memory that may be pinned."),
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Budget) }},
+	{describe("verbline_registrations_total", "Times that a device registered memory."),
+		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.Registrations) }},
+	{describe("verbline_refused_registrations_total", "Times that there was no room to register memory."),
+		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.RefusedRegistrations) }},
+	{describe("verbline_library_windows", "Windows on RDMA that the library serves, as their memory could not be pinned."),
+		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Total.LibraryWindows) }},
 }
 
 func byProtocol(s *conn.Stats) map[string]conn.Traffic {

@@ -73,6 +73,10 @@ func TestNamesAndLabels(t *testing.T) {
 		"counter verbline_degraded_total feature=relaxed_ordering":  0,
 		"counter verbline_degraded_total feature=staging":           0,
 		"counter verbline_degraded_total feature=keys":              0,
+		"counter verbline_degraded_total feature=window_keys":       0,
+		"counter verbline_registrations_total":                      29,
+		"counter verbline_refused_registrations_total":              30,
+		"gauge verbline_library_windows":                            31,
 	}
 	for reason := range strings.FieldsSeq("disabled no_library no_device port_down no_route memory device path proxy plain_peer incompatible overload lazy") {
 		for _, events := range []string{"fallbacks", "failovers", "refusals"} {
@@ -86,10 +90,10 @@ func TestNamesAndLabels(t *testing.T) {
 		Refusals:  map[conn.Reason]int64{conn.ReasonPlainPeer: 7},
 		Total: conn.ConnStats{
 			Eager: conn.Traffic{Transfers: 10, Bytes: 11}, Rendezvous: conn.Traffic{Transfers: 12, Bytes: 13},
-			TCP: conn.Traffic{Transfers: 14, Bytes: 15}, BytesReceived: 16, CreditStalls: 17, MovesToRDMA: 27,
+			TCP: conn.Traffic{Transfers: 14, Bytes: 15}, BytesReceived: 16, CreditStalls: 17, MovesToRDMA: 27, LibraryWindows: 31,
 			Direct: conn.Traffic{Transfers: 20, Bytes: 21}, OneSided: conn.Traffic{Transfers: 22, Bytes: 23}, BytesCopied: 24,
 		},
-		Pinned: 18, Budget: 19, Buffers: 25, Degraded: map[string]int64{"windows": 28},
+		Pinned: 18, Budget: 19, Registrations: 29, RefusedRegistrations: 30, Buffers: 25, Degraded: map[string]int64{"windows": 28},
 	})))
 }
 

@@ -1,98 +1,52 @@
 package rdma
 
 import (
-	"errors"
-	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
-	"github.com/verbline/verbline/internal/size"
+	"github.com/verbline/verbline/internal/fifo"
+	"github.com/verbline/verbline/internal/pages"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-const (
-	defaultBudget = 256 << 20
+// maxRingPages caps the measured cost of a queue pair's rings, since another
+// library may pin memory during the measurement.
+const maxRingPages = 64
 
-	// Part of the budget is closed to loans, so that new connections can get their rings
-	// and floors. It is baseReserve, or room for reservedConns if their rings need more.
-	baseReserve   = 32 << 20
-	reservedConns = 4096
-
-	// maxRingPages caps the measured cost of a queue pair's rings, since another
-	// library may pin memory during the measurement.
-	maxRingPages = 64
-
-	limitsFreshFor = time.Second      // The process's limits are read again after this.
-	pressedFor     = time.Second      // Host.Pressed stays true this long after a refusal.
-	shrunkFor      = 30 * time.Second // A refusal by the kernel is remembered this long.
-)
-
-var pageSize = os.Getpagesize()
-
-// A budget counts pinned bytes. Loans, which a connection can do without, get
-// only a part of it, so that busy connections cannot keep new ones out.
+// A budget counts pinned bytes, and unpins what is idle to make room.
 //
-// Its lock is taken after a Host's and before a pool's.
+// Its lock is taken after a Host's and before a pool's. It is never held while a device
+// works: bytes are booked before they are registered, and until they are deregistered.
 type budget struct {
-	load      func() (verbs.Driver, error)
-	maxPinned int64 // Zero means the default.
+	pressure      pressure
+	idleSlabs     atomic.Int64
+	registrations atomic.Int64
 
-	refusedAt atomic.Pointer[time.Time]
-	idleSlabs atomic.Int64
+	mu sync.Mutex
+	limits
+	slabs    []*slab
+	idlePins fifo.List[*Pin] // The longest idle comes first.
+	keptPins fifo.List[*Pin] // These are idle too, but must stay.
+	trims    int
 
-	mu         sync.Mutex
-	used, lent int64
-	ringBytes  int64 // This is the cost of the dearest rings among the devices that have been used.
-	slabs      []*slab
-	pins       []*Pin
+	evictable int64 // This much of callerLoans is idle.
 
-	limit       int64
-	memory      verbs.Memory
-	checked     time.Time
-	shrunk      int64 // After the kernel has refused, this caps limit until shrunkUntil.
-	shrunkUntil time.Time
+	registering, unpinning int       // This many calls to a device are under way.
+	unpinned               sync.Cond // It is signalled at the end of each of the latter.
 }
 
-// refresh recomputes limit from the process's limits, and from what other libraries
-// have pinned.
-func (b *budget) refresh() {
-	now := time.Now()
-	if now.Sub(b.checked) < limitsFreshFor {
-		return
-	}
-	driver, err := b.load()
-	if err != nil {
-		return
-	}
-	b.checked, b.memory = now, driver.Memory()
-	b.limit = min(b.wanted(), b.lockShare())
-	if now.Before(b.shrunkUntil) {
-		b.limit = min(b.limit, b.shrunk)
-	}
-	b.limit -= b.limit % int64(pageSize)
+func (b *budget) init(load func() (verbs.Driver, error), maxPinned int64) {
+	b.load, b.maxPinned, b.unpinned.L = load, maxPinned, &b.mu
 }
 
-// wanted returns the budget as it would be with no locked-memory limit.
-func (b *budget) wanted() int64 {
-	if b.maxPinned > 0 {
-		return b.maxPinned
-	}
-	return min(defaultBudget, b.memory.Cgroup/8)
-}
-
-// lockShare leaves a quarter of the free locked memory to other libraries.
-func (b *budget) lockShare() int64 {
-	others := max(b.memory.Pinned-b.used, 0)
-	return max(b.memory.LockLimit-others, 0) / 4 * 3
-}
-
-// loanLimit leaves loans a quarter of a small budget, and at least two thirds of a large one.
-func (b *budget) loanLimit() int64 {
-	scaled := min(reservedConns*(b.ringBytes+FloorSize), b.limit/3)
-	return b.limit - min(b.limit/4*3, max(baseReserve, scaled))
+// unlocked lets go of b.mu for a call to a device, which counts in calls meanwhile.
+func (b *budget) unlocked(calls *int, call func()) {
+	*calls++
+	b.mu.Unlock()
+	call()
+	b.mu.Lock()
+	*calls--
 }
 
 // expectRings sizes the reserve for connections whose rings cost n bytes.
@@ -102,37 +56,23 @@ func (b *budget) expectRings(n int64) {
 	b.ringBytes = max(b.ringBytes, n)
 }
 
-// room returns how much more may be pinned.
-func (b *budget) room(loan bool) int64 {
-	b.refresh()
-	if loan {
-		return min(b.limit-b.used, b.loanLimit()-b.lent)
+// makeRoom returns how much more may be pinned on an account. While that is less than
+// need it unpins what is idle, and so lets go of b.mu.
+func (b *budget) makeRoom(need int64, on account) int64 {
+	for b.room(on) < need {
+		if b.dropSlabs(func(s *slab) bool { return s.pool.retire(s, true) }) {
+			continue
+		}
+		switch oldest := b.idlePins.Front(); {
+		case oldest != nil:
+			b.dropPins(oldest.Value)
+		case b.unpinning > 0 && (on == floors || on == kept): // A loan is done without sooner than waited for.
+			b.unpinned.Wait()
+		default:
+			return b.room(on)
+		}
 	}
-	return b.limit - b.used
-}
-
-// makeRoom returns how much more may be pinned. If that is less than need, it first
-// unpins what is idle.
-func (b *budget) makeRoom(need int64, loan bool) int64 {
-	if b.room(loan) < need {
-		b.dropSlabs(func(s *slab) bool { return s.pool.retire(s, true) })
-	}
-	if b.room(loan) < need {
-		b.dropPins(func(*Pin) bool { return true })
-	}
-	return b.room(loan)
-}
-
-func (b *budget) add(n int64, loan bool) {
-	b.used += n
-	if loan {
-		b.lent += n
-	}
-	// A shrunk budget may be too small for one connection. With nothing left to
-	// protect, the next may as well ask the kernel again.
-	if b.used == 0 && !b.shrunkUntil.IsZero() {
-		b.shrunkUntil, b.checked = time.Time{}, time.Time{}
-	}
+	return b.room(on)
 }
 
 // charge counts n bytes that the device will pin by itself.
@@ -141,22 +81,22 @@ func (b *budget) charge(n int64) error {
 	defer b.mu.Unlock()
 	// Even without rings, a connection needs a page.
 	need := n + FloorSize
-	room := b.makeRoom(n, false)
-	if room < n || b.limit < need {
+	room := b.makeRoom(n, floors)
+	if room < n || b.limit() < need {
 		return b.refuse(need, nil)
 	}
-	b.add(n, false)
+	b.book(n, floors)
 	return nil
 }
 
 func (b *budget) refund(n int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.add(-n, false)
+	b.book(-n, floors)
 }
 
 // measure returns how much locked memory do takes, and then undoes it. It reports
-// whether the process's pinned memory could be read. Others may pin and unpin meanwhile.
+// whether the figure can be trusted. Others may pin and unpin meanwhile.
 func (b *budget) measure(do func() (undo func())) (n int64, measured bool) {
 	driver, _ := b.load() // It has opened a device by now.
 	measured = true
@@ -164,80 +104,73 @@ func (b *budget) measure(do func() (undo func())) (n int64, measured bool) {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		memory := driver.Memory()
-		measured = measured && !memory.Stale
-		return memory.Pinned - b.used
+		measured = measured && !memory.Stale && b.registering+b.unpinning == 0
+		return memory.Pinned - b.total()
 	}
 	before := uncounted()
 	undo := do()
 	during := uncounted()
 	undo()
 	after := uncounted()
-	return max(min(during-before, during-after, maxRingPages*int64(pageSize)), 0), measured
+	return max(min(during-before, during-after, maxRingPages*int64(pages.Size)), 0), measured
 }
 
-// kernelRefused returns the error for a failed registration. If err looks like a
-// limit that the budget did not know of, it also shrinks the budget to what is pinned.
-func (b *budget) kernelRefused(device string, need int64, err error) error {
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
-		return opError("register "+size.Format(need), device, err)
-	}
-	if b.used > 0 {
-		b.shrunk, b.shrunkUntil = b.used, time.Now().Add(shrunkFor)
-		b.limit = min(b.limit, b.shrunk)
-	}
-	return b.refuse(need, err)
-}
-
-// refuse returns a MemoryError, with advice about whichever limit is the tightest.
-func (b *budget) refuse(need int64, cause error) error {
-	b.noteRefusal()
-	err := &MemoryError{Need: need, Pinned: b.used, Budget: b.limit, LockLimit: b.memory.LockLimit, Err: cause}
-	if err.LockLimit == verbs.Unlimited {
-		err.LockLimit = -1
-	}
-	refused := cause != nil || time.Now().Before(b.shrunkUntil)
-	switch {
-	case err.LockLimit >= 0 && (refused || b.lockShare() < b.wanted()):
-		err.advice = lockAdvice(err.LockLimit)
-	case refused:
-		err.advice = "the device or the kernel has run out; see the kernel's log"
-	case b.maxPinned > 0:
-		err.advice = "MaxPinned sets the budget; raise it"
-	case b.wanted() < defaultBudget:
-		err.advice = "the budget is an eighth of the cgroup's memory; raise that, or set MaxPinned"
-	default:
-		err.advice = "that is the default budget; set MaxPinned for more"
-	}
-	return err
-}
-
-func lockAdvice(limit int64) string {
-	return fmt.Sprintf("the locked-memory limit is %s; %s", size.Format(limit), lockHint)
-}
-
-// lockAdvice says how to raise the locked-memory limit, or returns "" if there is
-// none. It does not take b.mu.
-func (b *budget) lockAdvice() string {
-	driver, _ := b.load()
-	if limit := driver.Memory().LockLimit; limit != verbs.Unlimited {
-		return lockAdvice(limit)
-	}
-	return ""
-}
-
-func (b *budget) noteRefusal() {
-	now := time.Now()
-	b.refusedAt.Store(&now)
-}
-
-func (b *budget) pressed() bool {
-	at := b.refusedAt.Load()
-	return at != nil && time.Since(*at) < pressedFor
-}
-
-func (b *budget) state() (used, limit int64) {
+// state returns what is pinned, and the most that may be.
+func (b *budget) state() (pinned, limit int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.refresh()
-	return b.used, b.limit
+	return b.total(), b.limit() + b.booked[kept]
+}
+
+// trim unpins what has lain idle for long enough or, if all is set, whatever is idle now.
+// It reports whether idle memory is left for a later call.
+func (b *budget) trim(all bool) (again bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.trims++
+	b.dropSlabs(func(s *slab) bool { return s.pool.retire(s, all || s.dev.gone.Load()) })
+
+	var old []*Pin
+	for n := b.idlePins.Front(); n != nil; n = n.Next() {
+		if p := n.Value; all || p.dev.gone.Load() || b.trims-p.idleSince > int(pinsIdleFor/tidyEvery) {
+			old = append(old, p)
+		}
+	}
+	for n := b.keptPins.Front(); n != nil; n = n.Next() {
+		if n.Value.dev.gone.Load() {
+			old = append(old, n.Value)
+		}
+	}
+	b.dropPins(old...)
+
+	for all && b.unpinning > 0 {
+		b.unpinned.Wait()
+	}
+	return b.idleSlabs.Load() > 0 || b.idlePins.Front() != nil
+}
+
+// pressedFor is how long borrowers are asked to give memory back after a refusal.
+const pressedFor = time.Second
+
+// pressure records refusals, so that borrowers can see them without a lock.
+type pressure struct {
+	onLoans, onKeys atomic.Pointer[time.Time]
+	refusals        atomic.Int64
+}
+
+// refused records a refusal that idle keys could make room for, and the library's own
+// loans too if byLoans is set.
+func (p *pressure) refused(byLoans bool) {
+	now := time.Now()
+	p.refusals.Add(1)
+	p.onKeys.Store(&now)
+	if byLoans {
+		p.onLoans.Store(&now)
+	}
+}
+
+func (p *pressure) now() (onLoans, onKeys bool) {
+	recent := func(at *time.Time) bool { return at != nil && time.Since(*at) < pressedFor }
+	return recent(p.onLoans.Load()), recent(p.onKeys.Load())
 }

@@ -5,19 +5,8 @@ import (
 	"sync"
 
 	"github.com/verbline/verbline/internal/card"
-	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/pages"
 )
-
-func init() {
-	card.Install(card.Hooks[Host, QueuePair, Memory, Target]{
-		Examine:       (*Host).examine,
-		Faults:        func(q *QueuePair) []card.Fault { return q.dev.probe.faults.all() },
-		ExposeRelaxed: func(q *QueuePair, least, most int) (*Target, error) { return q.expose(least, most, relaxed) },
-		GrantRelaxed: func(q *QueuePair, m *Memory, part []byte) (*Target, error) {
-			return q.grant(m, part, verbs.RemoteWrite|relaxed)
-		},
-	})
-}
 
 func (h *Host) examine(device string) (card.Report, error) {
 	dev, err := h.acquire(device)
@@ -42,7 +31,7 @@ func (h *Host) examine(device string) (card.Report, error) {
 // idleConnections is how many fit in budget. The last needs room for its proof, and
 // floors come in whole pages.
 func idleConnections(budget, ringBytes int64) int64 {
-	page := int64(pageSize)
+	page := int64(pages.Size)
 	budget -= max(proofSize, page)
 	n := max(budget, 0) / (ringBytes + FloorSize)
 	if n > 0 && n*ringBytes+(n*FloorSize+page-1)/page*page > budget {

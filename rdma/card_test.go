@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/pages"
 	"github.com/verbline/verbline/internal/simdev"
 )
 
@@ -33,12 +34,12 @@ func TestIdleCostOfEachProfile(t *testing.T) {
 		"mlx5": {20, 132}, "qedr_roce": {20, 196}, "qedr_iwarp": {20, 196}, "irdma": {36, 132}, "bnxt_re": {48, 196},
 		"mana": {28, 324}, "qib": {4, 4}, "hfi1": {4, 4}, "cxgb4": {4, 4},
 	}
-	defer func(real int) { pageSize = real }(pageSize)
+	defer func(real int) { pages.Size = real }(pages.Size)
 	for i, page := range []int{4 * kib, 64 * kib} {
 		if page < syscall.Getpagesize() {
 			continue // Mappings cannot be made smaller than the host's page.
 		}
-		pageSize = page
+		pages.Size = page
 		t.Run(fmt.Sprintf("%d KiB pages", page/kib), func(t *testing.T) {
 			eachProfile(t, func(r *rig) {
 				r.clientSim.SetPageSize(int64(page))
@@ -167,7 +168,7 @@ func TestOnlyMemoryThatAwaitsACompletionIsRelaxed(t *testing.T) {
 		require.NoError(r, err)
 		r.Cleanup(m.Close)
 		e := r.mustLone()
-		hooks := card.Installed[Host, QueuePair, Memory, Target]()
+		hooks := card.Installed[Host, QueuePair, Memory, Pin, Target]()
 		count := func(target *Target, err error) int {
 			require.NoError(r, err)
 			defer target.Close()
@@ -176,7 +177,9 @@ func TestOnlyMemoryThatAwaitsACompletionIsRelaxed(t *testing.T) {
 		assert.Zero(r, count(e.Expose(ChunkSize, ChunkSize)))
 		assert.Zero(r, count(e.Grant(m, m.Bytes(), true, true)))
 		assert.Equal(r, 1, count(hooks.ExposeRelaxed(e.QueuePair, ChunkSize, ChunkSize)))
-		assert.Equal(r, 1, count(hooks.GrantRelaxed(e.QueuePair, m, m.Bytes())))
+		r.client.budget.trim(true)
+		assert.Equal(r, 1, count(e.dev.grant(m, m.Bytes(), card.Grant{Write: true, ForMessage: true}, false)))
+		r.client.budget.trim(true)
 		assert.Equal(r, 1, count(e.Landing(ChunkSize, ChunkSize)))
 
 		e.borrow(Slot)

@@ -45,7 +45,7 @@ func openDevice(h *Host, driver verbs.Driver, name string) (*device, error) {
 	}
 	d := &device{host: h, name: name, raw: raw, attr: attr, probe: h.probes[name], watchers: map[uint64]func(error){}}
 	for class := range d.pools {
-		d.pools[class].dev, d.pools[class].class = d, Class(class)
+		d.pools[class].dev, d.pools[class].class, d.pools[class].growing = d, Class(class), newTurn()
 	}
 	d.retain()
 	go d.watchEvents()

@@ -53,7 +53,7 @@ func NewHost(d driver) *Host {
 
 func newHost(load func() (verbs.Driver, error), maxPinned int64) *Host {
 	h := &Host{load: load, survey: newSurvey(), probes: map[string]*queueProbe{}}
-	h.budget.load, h.budget.maxPinned = load, maxPinned
+	h.budget.init(load, maxPinned)
 	return h
 }
 
@@ -66,7 +66,10 @@ func (h *Host) Pinned() (pinned, budget int64) { return made(h).budget.state() }
 
 // Pressed reports whether memory was refused in the last second, in which case
 // borrowers should return what they are not using.
-func (h *Host) Pressed() bool { return notNil(h).budget.pressed() }
+func (h *Host) Pressed() bool {
+	_, pressed := notNil(h).budget.pressure.now()
+	return pressed
+}
 
 // Ports lists the active ports that sel matches, or says why there are none.
 func (h *Host) Ports(sel Selector) ([]Port, error) {

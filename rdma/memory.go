@@ -1,11 +1,11 @@
 package rdma
 
 import (
-	"errors"
 	"fmt"
-	"slices"
 	"time"
 
+	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/pages"
 	"github.com/verbline/verbline/internal/size"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -16,14 +16,13 @@ type Memory struct {
 	host     *Host
 	bytes    []byte
 	readOnly bool
-	mapped   bool // Map made the mapping, so Close unmaps it.
 	goMemory bool // It belongs to Go's runtime, and must not be pinned.
 
 	// The budget's lock guards these.
-	pins    []*Pin
+	block   pages.Block // Map has set it, and Close frees it.
+	pins    map[pinKey]*Pin
+	kept    bool      // It stays registered until it is closed.
 	refused time.Time // A device last refused it then; not every kind of mapping can be pinned.
-
-	registering chan struct{} // While a Pin call registers it, others wait for this to close.
 }
 
 // Map returns n bytes of new, zeroed pages.
@@ -31,11 +30,11 @@ func (h *Host) Map(n int) (*Memory, error) {
 	if h == nil {
 		return nil, zeroError(h)
 	}
-	bytes, err := mapMemory(n)
+	block, err := pages.Alloc(n)
 	if err != nil {
 		return nil, fmt.Errorf("rdma: map %s: %w", size.Format(int64(n)), err)
 	}
-	return &Memory{host: h, bytes: bytes, mapped: true}, nil
+	return &Memory{host: h, bytes: block.Bytes, block: block}, nil
 }
 
 // Adopt returns a Memory over the caller's own bytes, which must stay mapped until
@@ -59,107 +58,51 @@ func (m *Memory) Close() {
 	made(m)
 	b := &m.host.budget
 	b.mu.Lock()
-	if len(m.pins) > 0 {
-		b.dropPins(func(p *Pin) bool { return p.memory == m })
-	}
-	mapped := m.mapped
-	m.mapped = false // The addresses may soon be somebody else's.
+	block := m.block
+	m.block, m.kept = pages.Block{}, false // The addresses may soon be somebody else's.
+	b.dropPins(m.idlePins(func(*Pin) bool { return true })...)
 	b.mu.Unlock()
-	if mapped {
-		unmapMemory(m.bytes)
+	if block.Bytes != nil {
+		block.Free()
 	}
 }
 
-func (m *Memory) pinnableBy(q *QueuePair) bool { return !m.goMemory && m.host == q.dev.host }
-
-func (m *Memory) pinIndex(dev *device) int {
-	return slices.IndexFunc(m.pins, func(p *Pin) bool { return p.dev == dev })
-}
-
-// A Pin is a Memory's registration with one device. No peer can reach it.
-type Pin struct {
-	region
-	memory *Memory
-	users  int
-	stale  bool // It has been idle since the last trim.
-}
-
-// Pin registers m with q's device, or shares the registration that it has. If m
-// cannot be registered, the error matches [ErrNoLoan].
-func (q *QueuePair) Pin(m *Memory) (*Pin, error) {
-	if q.isZero() {
-		return nil, zeroError(q)
-	}
-	if m.isZero() {
-		return nil, zeroError(m)
-	}
-	if !m.pinnableBy(q) {
-		return nil, ErrNoLoan
-	}
-	b := &m.host.budget
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for m.registering != nil && m.pinIndex(q.dev) < 0 {
-		done := m.registering
-		b.mu.Unlock()
-		<-done
-		b.mu.Lock()
-	}
-	if i := m.pinIndex(q.dev); i >= 0 {
-		m.pins[i].users++
-		m.pins[i].stale = false
-		return m.pins[i], nil
-	}
-	if time.Since(m.refused) < shrunkFor {
-		return nil, ErrNoLoan
-	}
-
-	access := verbs.LocalWrite
-	if m.readOnly {
-		access = 0
-	}
-	m.registering = make(chan struct{})
-	r, err := b.pinInPlace(q.dev, m.bytes, access|relaxed)
-	close(m.registering)
-	m.registering = nil
-	if err != nil {
-		if errors.As(err, new(*OpError)) {
-			m.refused = time.Now()
+// idlePins returns the registrations that nobody uses, and that match accepts.
+func (m *Memory) idlePins(match func(*Pin) bool) (idle []*Pin) {
+	for _, p := range m.pins {
+		if p.users == 0 && match(p) {
+			idle = append(idle, p)
 		}
-		return nil, err
 	}
-	p := &Pin{region: r, memory: m, users: 1}
-	m.pins, b.pins = append(m.pins, p), append(b.pins, p)
-	return p, nil
+	return idle
 }
 
-// Locate returns the address and key of part, which lies in the pinned memory, for
-// a work request.
-func (p *Pin) Locate(part []byte) (addr uint64, lkey uint32) {
-	return addressOf(part), made(p).raw.LKey()
-}
-
-// Release ends one use. The registration stays for a second or two, in case of another.
-func (p *Pin) Release() {
-	made(p)
-	b := &p.memory.host.budget
-	b.mu.Lock()
-	p.users--
-	idle := p.users == 0
-	b.mu.Unlock()
-	if idle {
-		p.dev.noteUnused()
+// checkPinnable returns why no device of h can ever be given m, or nil.
+func (m *Memory) checkPinnable(h *Host) error {
+	switch {
+	case m.goMemory:
+		return card.ErrGoMemory
+	case m.host != h:
+		return card.ErrOtherBudget
 	}
+	return nil
 }
 
-// dropPins unpins each idle pin for which retired is true. The caller holds b.mu.
-func (b *budget) dropPins(retired func(*Pin) bool) {
-	b.pins = slices.DeleteFunc(b.pins, func(p *Pin) bool {
-		if p.users > 0 || !retired(p) {
-			return false
-		}
-		p.memory.pins = slices.DeleteFunc(p.memory.pins, func(other *Pin) bool { return other == p })
-		b.unpin(p.region)
-		return true
-	})
+func (m *Memory) account() account {
+	if m.kept {
+		return kept
+	}
+	return callerLoans
+}
+
+// access returns the rights of a registration that gives a peer none by itself. The
+// kernel needs write access to any pages that a memory window may be bound over.
+func (m *Memory) access(dev *device) verbs.Access {
+	switch {
+	case m.readOnly:
+		return 0
+	case dev.hasWindows():
+		return verbs.LocalWrite | verbs.WindowBind
+	}
+	return verbs.LocalWrite
 }

@@ -32,7 +32,7 @@ func (e *end) mustPin(m *Memory) *Pin {
 	return p
 }
 
-func TestPinIsSharedAndOutlastsItsUseBriefly(t *testing.T) {
+func TestPinIsSharedAndOutlastsItsUseByAMinute(t *testing.T) {
 	onMLX5(t, func(r *rig) {
 		m, a, b := r.mapOn(r.client, 100*kib+1), r.mustLone(), r.mustLone()
 		before, registered := pinnedBy(r.client), r.clientSim.Count("Register")
@@ -48,6 +48,8 @@ func TestPinIsSharedAndOutlastsItsUseBriefly(t *testing.T) {
 			a.mustPin(m).Release()
 		}
 		assert.Equal(r, registered+1, r.clientSim.Count("Register"))
+		time.Sleep(pinsIdleFor - tidyEvery)
+		assert.Equal(r, 1, r.clientSim.Live().Regions, "memory is not short")
 		time.Sleep(3 * tidyEvery)
 		assert.Equal(r, before, pinnedBy(r.client))
 	})

@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/internal/pages"
 )
 
 // flagsAt returns the kernel's flags for the mapping that holds addr.
@@ -28,7 +30,7 @@ func flagsAt(t *testing.T, addr uint64) string {
 func TestLargeMemoryAsksForHugePagesAndPinsNoMoreForIt(t *testing.T) {
 	_, err := os.Stat("/sys/kernel/mm/transparent_hugepage")
 	hasHugePages := err == nil
-	for _, n := range []int{pageSize, hugePage - pageSize, hugePage, 2*hugePage + pageSize} {
+	for _, n := range []int{pages.Size, pages.Huge - pages.Size, pages.Huge, 2*pages.Huge + pages.Size} {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			onQIB(t, func(r *rig) {
 				m, err := r.client.Map(n)
@@ -43,13 +45,13 @@ func TestLargeMemoryAsksForHugePagesAndPinsNoMoreForIt(t *testing.T) {
 
 				addr := addressOf(m.Bytes())
 				switch {
-				case n < hugePage:
+				case n < pages.Huge:
 					assert.NotContains(r, flagsAt(r.T, addr), " hg ")
 				case hasHugePages:
 					assert.Contains(r, flagsAt(r.T, addr), " hg ")
 					fallthrough
 				default:
-					assert.Zero(r, addr%hugePage)
+					assert.Zero(r, addr%pages.Huge)
 				}
 			})
 		})
@@ -58,10 +60,10 @@ func TestLargeMemoryAsksForHugePagesAndPinsNoMoreForIt(t *testing.T) {
 
 func TestClosingMemoryTwiceSparesItsSuccessor(t *testing.T) {
 	onQIB(t, func(r *rig) {
-		first, err := r.client.Map(hugePage)
+		first, err := r.client.Map(pages.Huge)
 		require.NoError(r, err)
 		first.Close()
-		second, err := r.client.Map(hugePage)
+		second, err := r.client.Map(pages.Huge)
 		require.NoError(r, err)
 		defer second.Close()
 		first.Close()

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/verbline/verbline/internal/fifo"
+	"github.com/verbline/verbline/internal/pages"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -33,7 +35,7 @@ var classSizes = [classCount]int{Floor: FloorSize, Slot: SlotSize, Chunk: ChunkS
 // maxSlab is large enough to keep registrations few, as some devices have few keys,
 // and small enough that a whole slab can fall idle. It is one huge page, and only a pool
 // that is as large already gets such a slab.
-const maxSlab = hugePage
+const maxSlab = pages.Huge
 
 // ErrNoLoan means that memory beyond a connection's floor cannot be pinned just now.
 // The caller should carry on without it, by copying.
@@ -74,7 +76,7 @@ func (b *Buffer) Release() {
 	b.borrowed = false
 	s.free = append(s.free, b)
 	if len(s.free) == 1 {
-		p.open.add(s)
+		p.open.Push(&s.open)
 	}
 	idle := s.idle()
 	if idle {
@@ -92,47 +94,19 @@ type slab struct {
 	pool  *pool
 	free  []*Buffer // Its capacity is the number of buffers in the slab.
 	stale bool      // It has been idle since the last trim.
-
-	prev, next *slab
-}
-
-// A slabList is linked through its slabs. There can be a slab for each connection,
-// so adding and removing one must need neither a search nor an allocation.
-type slabList struct{ first, last *slab }
-
-func (l *slabList) add(s *slab) {
-	s.prev, s.next = l.last, nil
-	if l.last == nil {
-		l.first = s
-	} else {
-		l.last.next = s
-	}
-	l.last = s
-}
-
-func (l *slabList) remove(s *slab) {
-	if s.prev == nil {
-		l.first = s.next
-	} else {
-		s.prev.next = s.next
-	}
-	if s.next == nil {
-		l.last = s.prev
-	} else {
-		s.next.prev = s.prev
-	}
-	s.prev, s.next = nil, nil
+	open  fifo.Node[*slab]
 }
 
 func (s *slab) idle() bool { return len(s.free) == cap(s.free) }
 
 // A pool holds one device's buffers of one class.
 type pool struct {
-	dev   *device
-	class Class
+	dev     *device
+	class   Class
+	growing turn // Borrowers that find the pool empty share one new slab.
 
 	mu    sync.Mutex
-	open  slabList // These slabs have a free buffer.
+	open  fifo.List[*slab] // These slabs have a free buffer.
 	bytes int
 }
 
@@ -147,17 +121,17 @@ func (p *pool) take() *Buffer {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// Drawing on the slab that has been open longest lets the others fall idle.
-	s := p.open.first
-	if s == nil {
+	if p.open.Front() == nil {
 		return nil
 	}
+	s := p.open.Front().Value
 	if s.idle() {
 		p.dev.host.budget.idleSlabs.Add(-1)
 	}
 	b := s.free[len(s.free)-1]
 	s.free = s.free[:len(s.free)-1]
 	if len(s.free) == 0 {
-		p.open.remove(s)
+		s.open.Remove()
 	}
 	b.borrowed, s.stale = true, false
 	return b
@@ -166,30 +140,32 @@ func (p *pool) take() *Buffer {
 // grow adds a slab and takes a buffer from it. The slab at most doubles the pool, and
 // is smaller if the budget is short.
 func (p *pool) grow() (*Buffer, error) {
-	budget := &p.dev.host.budget
-	budget.mu.Lock()
-	defer budget.mu.Unlock()
+	p.growing.take()
+	defer p.growing.give()
 	if b := p.take(); b != nil {
 		return b, nil
 	}
 
-	each, loan := classSizes[p.class], p.class == Slot || p.class == Chunk
+	budget := &p.dev.host.budget
+	budget.mu.Lock()
+	defer budget.mu.Unlock()
 	budget.refresh()
-	most := min(p.bytes, maxSlab, int(budget.limit/32))
+	each, most := classSizes[p.class], min(p.bytes, maxSlab, int(budget.limit()/32))
 	if p.class == Floor {
 		most = each // A floor lasts as long as its connection, and would keep a whole slab pinned.
 	}
-	access := verbs.LocalWrite
-	if loan {
-		access |= relaxed
+	access, on := verbs.LocalWrite, floors
+	if p.class == Slot || p.class == Chunk {
+		access, on = access|relaxed, ownLoans
 	}
-	r, err := budget.pin(p.dev, each, most, access, loan)
+	r, err := budget.newRegion(p.dev, each, most, access, on)
 	if err != nil {
 		return nil, err
 	}
 
 	buffers := make([]Buffer, len(r.mem)/each)
 	s := &slab{region: r, pool: p, free: make([]*Buffer, 0, len(buffers))}
+	s.open.Value = s
 	for i := range buffers {
 		mem := r.mem[i*each : (i+1)*each : (i+1)*each]
 		buffers[i] = Buffer{mem: mem, addr: addressOf(mem), lkey: r.raw.LKey(), borrowed: i == 0, slab: s}
@@ -203,7 +179,7 @@ func (p *pool) grow() (*Buffer, error) {
 	defer p.mu.Unlock()
 	p.bytes += len(r.mem)
 	if len(s.free) > 0 {
-		p.open.add(s)
+		p.open.Push(&s.open)
 	}
 	return &buffers[0], nil
 }
@@ -220,42 +196,28 @@ func (p *pool) retire(s *slab, now bool) bool {
 		s.stale = true
 		return false
 	}
-	p.open.remove(s)
+	s.open.Remove()
 	p.dev.host.budget.idleSlabs.Add(-1)
 	p.bytes -= len(s.mem)
 	return true
 }
 
-// dropSlabs unpins each slab for which retired is true. The caller holds b.mu.
-func (b *budget) dropSlabs(retired func(*slab) bool) {
+// dropSlabs unpins each slab for which retired is true, and reports whether there was
+// any. The caller holds b.mu, which is let go meanwhile.
+func (b *budget) dropSlabs(retired func(*slab) bool) bool {
 	if b.idleSlabs.Load() == 0 {
-		return // Every refused loan comes here, so this case must be cheap.
+		return false // Every refused loan comes here, so this case must be cheap.
 	}
+	var regions []region
 	b.slabs = slices.DeleteFunc(b.slabs, func(s *slab) bool {
-		if !retired(s) {
-			return false
+		gone := retired(s)
+		if gone {
+			regions = append(regions, s.region)
 		}
-		b.unpin(s.region)
-		return true
+		return gone
 	})
-}
-
-// trim unpins what has been idle since the last call or, if all is set, whatever is
-// idle now. It reports whether idle memory is left for a later call.
-func (b *budget) trim(all bool) (again bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.dropSlabs(func(s *slab) bool {
-		retired := s.pool.retire(s, all || s.dev.gone.Load())
-		s.pool.mu.Lock()
-		defer s.pool.mu.Unlock()
-		again = again || !retired && s.idle()
-		return retired
-	})
-	b.dropPins(func(p *Pin) bool {
-		retired := all || p.stale || p.dev.gone.Load()
-		p.stale, again = true, again || !retired
-		return retired
-	})
-	return again
+	if len(regions) > 0 {
+		b.dropRegions(regions...)
+	}
+	return len(regions) > 0
 }

@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/internal/pages"
 )
 
 func TestBuffersAreApartAndTakeFewRegistrations(t *testing.T) {
@@ -29,7 +31,7 @@ func TestBuffersAreApartAndTakeFewRegistrations(t *testing.T) {
 			require.LessOrEqual(r, e.buffers[i].Addr()+uint64(len(e.buffers[i].Bytes())), b.Addr())
 		}
 		assert.EqualValues(r, 12*mib, r.pinned())
-		floors := 4 * mib / max(FloorSize, pageSize) // A page each, so that none outlasts its connections.
+		floors := 4 * mib / max(FloorSize, pages.Size) // A page each, so that none outlasts its connections.
 		assert.InDelta(r, floors+15, r.clientSim.Live().Regions, 15)
 
 		_, err := e.Borrow(proof)

@@ -108,8 +108,7 @@ func descriptors(t *testing.T) int {
 func (r *rig) checkBudgetsAreWhole() {
 	for _, h := range []*Host{r.client, r.server} {
 		h.budget.mu.Lock()
-		assert.Zero(r, h.budget.used)
-		assert.Zero(r, h.budget.lent)
+		assert.Zero(r, h.budget.booked)
 		assert.Zero(r, h.budget.idleSlabs.Load())
 		h.budget.mu.Unlock()
 	}

@@ -1,11 +1,17 @@
 package rdma
 
-import "github.com/verbline/verbline/internal/verbs"
+import (
+	"math/bits"
+	"syscall"
 
-// A Target is memory that one queue pair's peer may reach. It is a registration
-// of its own, of just those bytes, so its key opens nothing else.
+	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/verbs"
+)
+
+// A Target is memory that one queue pair's peer may reach. Its key opens nothing else.
 type Target struct {
-	region
+	region      // It has the target's bytes, and the registration that they lie in.
+	pin    *Pin // If it is nil, the region was made for this target.
 	mw     verbs.Window
 	key    uint32
 	rights verbs.Access
@@ -21,17 +27,24 @@ func (q *QueuePair) Expose(least, most int) (*Target, error) {
 	if q.isZero() {
 		return nil, zeroError(q)
 	}
-	return q.expose(least, most, 0)
+	return q.dev.expose(least, most, 0)
 }
 
-func (q *QueuePair) expose(least, most int, ordering verbs.Access) (*Target, error) {
-	return q.newTarget(verbs.RemoteWrite|ordering, q.dev.hasWindows(), func(b *budget, access verbs.Access) (region, error) {
-		return b.pinShare(q.dev, least, most, access)
+func (d *device) expose(least, most int, ordering verbs.Access) (*Target, error) {
+	return d.newTarget(verbs.RemoteWrite, d.hasWindows(), func(t *Target, useMW bool) (err error) {
+		access := verbs.RemoteWrite
+		if useMW {
+			access = verbs.WindowBind
+		}
+		t.region, err = d.lendShare(least, most, access|verbs.LocalWrite|ordering)
+		return err
 	})
 }
 
 // Grant gives the peer a key to part, which lies in m, with the given rights. In
 // other ways it is like [QueuePair.Expose]. The target must be closed before m is.
+//
+// Memory windows share m's registrations, which outlast them as after [Pin.Release].
 func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, error) {
 	if q.isZero() {
 		return nil, zeroError(q)
@@ -39,24 +52,58 @@ func (q *QueuePair) Grant(m *Memory, part []byte, read, write bool) (*Target, er
 	if m.isZero() {
 		return nil, zeroError(m)
 	}
-	var rights verbs.Access
-	if read {
-		rights |= verbs.RemoteRead
-	}
-	if write {
-		rights |= verbs.RemoteWrite
-	}
-	return q.grant(m, part, rights)
+	t, err := q.dev.grant(m, part, card.Grant{Read: read, Write: write}, false)
+	return t, asNoLoan(err)
 }
 
-func (q *QueuePair) grant(m *Memory, part []byte, rights verbs.Access) (*Target, error) {
-	if !m.pinnableBy(q) {
-		return nil, ErrNoLoan
+// grant returns errSlow if it is urgent, and would take long.
+func (d *device) grant(m *Memory, part []byte, g card.Grant, urgent bool) (*Target, error) {
+	var rights verbs.Access
+	if g.Read {
+		rights |= verbs.RemoteRead
 	}
-	// The kernel needs write access to any pages that a memory window may be bound over.
-	return q.newTarget(rights, q.dev.hasWindows() && !m.readOnly, func(b *budget, access verbs.Access) (region, error) {
-		return b.pinInPlace(q.dev, part, access)
+	if g.Write {
+		rights |= verbs.RemoteWrite
+	}
+	switch {
+	case len(part) == 0:
+		return nil, opError("register no bytes", d.name, syscall.EINVAL)
+	case int64(len(part)) > d.attr.MaxRegion:
+		return nil, card.ErrNeverFits
+	}
+	return d.newTarget(rights, d.bindsOver(m) && int64(len(part)) <= d.attr.MaxBind, func(t *Target, useMW bool) error {
+		n := need{
+			part: part, exact: !useMW || d.attr.WindowsUnbounded, relaxed: g.ForMessage,
+			urgent: urgent, explain: !g.ForMessage && !g.Again, again: g.Again,
+		}
+		if !useMW {
+			n.rights, n.private = rights, !g.ShareKey
+		}
+		p, err := d.pin(m, n)
+		if err != nil {
+			return err
+		}
+		t.pin, t.region = p, region{dev: d, mem: part, raw: p.pieceAt(addressOf(part)).raw}
+		return nil
 	})
+}
+
+func (d *device) bindsOver(m *Memory) bool { return d.hasWindows() && !m.readOnly }
+
+// keyBits returns the logarithm of the size of the parts into which n bytes of m are best
+// cut, each with a key of its own. It returns 0 if one key will do.
+func (d *device) keyBits(m *Memory, n int) int {
+	most := d.attr.MaxRegion
+	if int64(len(m.bytes)) > most {
+		most = 1 << d.pieceBits()
+	}
+	if d.bindsOver(m) {
+		most = min(most, d.attr.MaxBind)
+	}
+	if int64(n) <= most {
+		return 0
+	}
+	return bits.Len64(uint64(most)) - 1
 }
 
 // Landing returns memory for a bounce ring: the local side of q's own READs and
@@ -71,41 +118,33 @@ func (q *QueuePair) Landing(least, most int) (*Target, error) {
 	if q.dev.attr.IWARP {
 		rights = verbs.RemoteWrite
 	}
-	return q.newTarget(rights, false, func(b *budget, access verbs.Access) (region, error) {
-		return b.pinShare(q.dev, least, most, access|verbs.LocalWrite|relaxed)
+	return q.dev.newTarget(rights, false, func(t *Target, _ bool) (err error) {
+		t.region, err = q.dev.lendShare(least, most, rights|verbs.LocalWrite|relaxed)
+		return err
 	})
 }
 
-// pinShare pins a loan that, beyond least, takes at most a third of what is left.
-func (b *budget) pinShare(dev *device, least, most int, access verbs.Access) (region, error) {
-	share := b.makeRoom(3*int64(most), true) / 3
-	return b.pin(dev, least, int(min(int64(most), share)), access, true)
+// lendShare pins a loan that, beyond least, takes at most a third of what is left.
+func (d *device) lendShare(least, most int, access verbs.Access) (region, error) {
+	b := &d.host.budget
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	share := b.makeRoom(3*int64(most), ownLoans) / 3
+	return b.newRegion(d, least, int(min(int64(most), share)), access, ownLoans)
 }
 
-// newTarget opens the memory that pin returns. rights may include relaxed.
-func (q *QueuePair) newTarget(rights verbs.Access, useMW bool, pin func(*budget, verbs.Access) (region, error)) (*Target, error) {
-	t, access := &Target{rights: rights &^ relaxed}, rights
-	if useMW {
-		access = verbs.WindowBind | rights&relaxed
-	}
-	if useMW || rights&verbs.RemoteWrite != 0 {
-		access |= verbs.LocalWrite
-	}
-
-	b := &q.dev.host.budget
-	b.mu.Lock()
-	var err error
-	t.region, err = pin(b, access)
-	b.mu.Unlock()
-	if err != nil {
+// newTarget opens the memory that register gives the target.
+func (d *device) newTarget(rights verbs.Access, useMW bool, register func(t *Target, useMW bool) error) (*Target, error) {
+	t := &Target{rights: rights}
+	if err := register(t, useMW); err != nil {
 		return nil, err
 	}
-
 	t.key = t.raw.RKey()
 	if !useMW {
 		return t, nil
 	}
-	t.mw, err = q.dev.newWindow()
+	var err error
+	t.mw, err = d.newWindow()
 	if t.mw != nil {
 		return t, nil
 	}
@@ -113,7 +152,7 @@ func (q *QueuePair) newTarget(rights verbs.Access, useMW bool, pin func(*budget,
 	if err != nil {
 		return nil, err
 	}
-	return q.newTarget(rights, false, pin)
+	return d.newTarget(rights, false, register)
 }
 
 // NeedsBind reports whether t is reached through a memory window.
@@ -128,7 +167,7 @@ func (q *QueuePair) Bind(id uint64, t *Target) (err error) {
 	if t.isZero() {
 		return zeroError(t)
 	}
-	t.key, err = q.qp.Bind(id, t.mw, t.raw, t.rights)
+	t.key, err = q.qp.Bind(id, t.mw, t.raw, t.mem, t.rights)
 	return opError("bind a memory window", q.dev.name, err)
 }
 
@@ -150,8 +189,9 @@ func (t *Target) Close() {
 	if t.mw != nil {
 		_ = t.mw.Close() // It fails only on a removed device.
 	}
-	b := &t.dev.host.budget
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.unpin(t.region)
+	if t.pin != nil {
+		t.pin.Release()
+	} else {
+		t.close()
+	}
 }

@@ -119,16 +119,12 @@ func (d *device) onLoop(trial func(*loop) bool) bool {
 	}
 	defer b.refund(shape.ringBytes)
 	b.mu.Lock()
-	page, err := b.pin(d, FloorSize, FloorSize, access, false)
+	page, err := b.newRegion(d, FloorSize, FloorSize, access, floors)
 	b.mu.Unlock()
 	if err != nil {
 		return false
 	}
-	defer func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		b.unpin(page)
-	}()
+	defer page.close()
 
 	l := &loop{page: page}
 	l.queues, _, err = d.makeQueues(shape.asked, 0)
@@ -217,7 +213,7 @@ func (l *loop) tryInline() bool {
 // tryBind reports whether mw could be bound.
 func (l *loop) tryBind(mw verbs.Window) bool {
 	const op = "bind a memory window"
-	if _, err := l.qp.Bind(trialBind, mw, l.page.raw, verbs.RemoteWrite); err != nil {
+	if _, err := l.qp.Bind(trialBind, mw, l.page.raw, l.page.mem, verbs.RemoteWrite); err != nil {
 		if isUnsupported(err) {
 			l.page.dev.giveUp(card.Windows, op, err)
 		}

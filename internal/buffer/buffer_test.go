@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/rdma"
 )
@@ -55,8 +56,8 @@ type mapper struct{ host *rdma.Host }
 func (m mapper) Map(n int) (Mapping, error)                { return m.host.Map(n) }
 func (m mapper) Adopt(bytes []byte, readOnly bool) Mapping { return m.host.Adopt(bytes, readOnly) }
 
-func (r *rig) open(m Mapping, bytes []byte, read, write bool) (Target, error) {
-	return r.qp.Grant(m.(*rdma.Memory), bytes, read, write)
+func (r *rig) open(p Part, g card.Grant) (Target, error) {
+	return r.qp.Grant(p.Mapping().(*rdma.Memory), p.Bytes, g.Read, g.Write)
 }
 
 // pin leaves p's mapping registered and idle.
@@ -75,9 +76,9 @@ func (r *rig) get(n int, keys *Keys) Part {
 
 // receive leaves keys with an idle key to p, and reports whether that is new.
 func (r *rig) receive(keys *Keys, p Part) bool {
-	g, fresh := keys.ForMessage(p)
-	require.NotNil(r, g)
-	g.Done()
+	key, fresh, err := keys.ForMessage(p)
+	require.NoError(r, err)
+	key.Done()
 	return fresh
 }
 
@@ -90,13 +91,14 @@ func (r *rig) idleBlocks() int {
 func (r *rig) liveKeys() int { return r.sim.Live().Windows }
 
 func TestRoundingWastesAFifthAtMost(t *testing.T) {
-	assert.Equal(t, page, rounded(0))
+	assert.Equal(t, page, rounded(0, 0))
+	assert.Equal(t, 1<<30+maxAllocStep, rounded(1<<30+1, maxAllocStep))
 	for n := 1; n < 1<<30; n += n/7 + 1 {
-		size := rounded(n)
+		size := rounded(n, n)
 		require.GreaterOrEqual(t, size, n)
 		require.Zero(t, size%page)
 		require.LessOrEqual(t, size-n, max(size/5, page))
-		require.Equal(t, size, rounded(size))
+		require.Equal(t, size, rounded(size, size))
 	}
 }
 
@@ -120,7 +122,8 @@ func TestSmallMessagesTakeNoPageAndNoKey(t *testing.T) {
 		for _, n := range []int{0, 1, minSmall, minSmall + 1, maxSmall} {
 			p := r.get(n, &r.a)
 			assert.Nil(r, p.Mapping())
-			assert.Nil(r, r.a.ForWindow(p, true, true))
+			_, err := r.a.ForWindow(p, card.Grant{Read: true})
+			assert.ErrorIs(r, err, card.ErrGoMemory)
 			p.Release()
 			assert.Zero(r, r.idleBlocks())
 		}
@@ -163,7 +166,7 @@ func TestAdoptedMemoryIsLetGoAtItsLastRelease(t *testing.T) {
 		p := r.Adopt(mapping.Bytes, false)
 		r.pin(p)
 		r.receive(&r.a, p)
-		require.Equal(r, 2, r.sim.Live().Regions)
+		require.Equal(r, 1, r.sim.Live().Regions)
 		p.Release()
 		assert.Zero(r, r.sim.Live().Regions, "its owner may now unmap it")
 		assert.Zero(r, r.idleBlocks())
@@ -207,8 +210,8 @@ func TestKeyIsKeptForTheSamePeerAndBytes(t *testing.T) {
 		assert.Equal(r, 2, r.liveKeys())
 		assert.True(r, r.receive(&r.b, p.Cut(98, 101)))
 		assert.Equal(r, 1, r.liveKeys())
-		assert.False(r, r.a.Reusable())
-		assert.True(r, r.b.Reusable())
+		assert.False(r, r.a.NeedsTicks())
+		assert.True(r, r.b.NeedsTicks())
 	})
 }
 
@@ -246,10 +249,12 @@ func TestKeyDiesBeforeItsBlockIsHandedToAnother(t *testing.T) {
 func TestKeyInUseOutlastsClaimsButNotItsLink(t *testing.T) {
 	simulate(t, func(r *rig) {
 		p := r.get(large, nil)
-		window := r.a.ForWindow(p, true, false)
-		message, _ := r.a.ForMessage(p)
+		window, err := r.a.ForWindow(p, card.Grant{Read: true})
+		require.NoError(r, err)
+		message, _, err := r.a.ForMessage(p)
+		require.NoError(r, err)
 		p.Claim(&r.b)
-		r.a.Age(0)
+		r.a.Tick(0)
 		assert.Equal(r, 2, r.liveKeys())
 
 		r.a.RevokeAll()

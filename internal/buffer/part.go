@@ -15,9 +15,10 @@ type block struct {
 	mapping  Mapping // It is nil for a block on the heap.
 	adopted  bool
 	readOnly bool
+	pinned   atomic.Bool // The application has pinned it, which ends when it is freed.
 	references
 
-	keys  []*Key      // keysMu guards it.
+	keys  []*Key      // These are kept, in order and apart. keysMu guards it.
 	keyed atomic.Bool // This says, without the lock, that keys is not empty.
 	stale bool        // The block has been idle since the pool's last sweep.
 }
@@ -83,6 +84,12 @@ func (p Part) Release() {
 // Wait returns once the caller has the only reference in p's section, or in its block if
 // it has none, or ctx has ended.
 func (p Part) Wait(ctx context.Context) error { return p.counted().awaitAlone(ctx) }
+
+// Allocation returns all of p's block.
+func (p Part) Allocation() []byte { return p.block.bytes }
+
+// MarkPinned keeps p's block from being reused, which would pass its registration on.
+func (p Part) MarkPinned() { p.block.pinned.Store(true) }
 
 // Mapping returns the whole mapping that p lies in, or nil if p is on the heap.
 func (p Part) Mapping() Mapping { return p.block.mapping }

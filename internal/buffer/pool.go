@@ -14,6 +14,9 @@ const (
 
 	page = 4 << 10
 
+	// What the application allocates is pinned whole, so it is rounded up by little.
+	maxAllocStep = 2 << 20
+
 	// Idle blocks keep their registrations, which are slow to make. They are kept
 	// within these bounds, for one to two sweeps.
 	maxIdleBytes  = 256 << 20
@@ -68,7 +71,7 @@ func (p *Pool) Adopt(bytes []byte, readOnly bool) Part {
 
 // Get returns n zeroed bytes that start on a page. No peer has a key to them.
 func (p *Pool) Get(n int) (Part, error) {
-	part, used, err := p.get(n, nil)
+	part, used, err := p.get(n, rounded(n, maxAllocStep), nil)
 	if used {
 		clear(part.Bytes) // It may hold one peer's message, and be exposed to another.
 	}
@@ -79,7 +82,7 @@ func (p *Pool) Get(n int) (Part, error) {
 // may be nil. That peer may have a key to them from an earlier message.
 func (p *Pool) ForMessage(n int, keys *Keys) (Part, error) {
 	if n > maxSmall {
-		part, _, err := p.get(n, keys)
+		part, _, err := p.get(n, rounded(n, n), keys)
 		return part, err
 	}
 	class := bits.Len(uint(max(n, minSmall) - 1))
@@ -90,17 +93,16 @@ func (p *Pool) ForMessage(n int, keys *Keys) (Part, error) {
 	return firstPart(b, n), nil
 }
 
-// rounded leaves four sizes to each doubling, so that blocks are reused and at
+// rounded leaves at least four sizes to each doubling, so that blocks are reused and at
 // most a fifth of one is waste.
-func rounded(n int) int {
-	step := max(1<<bits.Len(uint(n))/8, page)
+func rounded(n, maxStep int) int {
+	step := max(min(1<<bits.Len(uint(n))/8, maxStep), page)
 	return (max(n, 1) + step - 1) / step * step
 }
 
-func (p *Pool) get(n int, keys *Keys) (_ Part, used bool, _ error) {
-	size := rounded(n)
+func (p *Pool) get(n, size int, keys *Keys) (_ Part, used bool, _ error) {
 	if b := p.take(size, keys); b != nil {
-		b.revokeIdle(b.bytes, keys)
+		b.revokeKept(b.bytes, keys)
 		return firstPart(b, n), true, nil
 	}
 	mapping, err := p.mapper.Map(size)
@@ -148,7 +150,7 @@ func (p *Pool) put(b *block) {
 		return
 	}
 	p.mu.Lock()
-	keep := !b.adopted && !p.closed && len(p.idle) < maxIdleBlocks && p.idleBytes+len(b.bytes) <= maxIdleBytes
+	keep := !b.adopted && !b.pinned.Load() && !p.closed && len(p.idle) < maxIdleBlocks && p.idleBytes+len(b.bytes) <= maxIdleBytes
 	if keep {
 		b.stale = false
 		p.idle, p.idleBytes = append(p.idle, b), p.idleBytes+len(b.bytes)
@@ -163,7 +165,7 @@ func (p *Pool) put(b *block) {
 }
 
 func (b *block) close() {
-	b.revokeIdle(b.bytes, nil)
+	b.revokeKept(b.bytes, nil)
 	b.mapping.Close()
 }
 

@@ -3,6 +3,8 @@
 // Package rc calls them.
 package card
 
+import "context"
+
 // A Feature is something that a link can do without, at a cost in speed or in
 // protection. Its value is the key in conn.Stats, and the metric's label.
 type Feature string
@@ -14,10 +16,13 @@ const (
 	RelaxedOrdering Feature = "relaxed_ordering"
 	Staging         Feature = "staging"
 	Keys            Feature = "keys"
+	WindowKeys      Feature = "window_keys"
 )
 
 // Features lists them all.
-func Features() []Feature { return []Feature{Windows, Inline, RelaxedOrdering, Staging, Keys} }
+func Features() []Feature {
+	return []Feature{Windows, Inline, RelaxedOrdering, Staging, Keys, WindowKeys}
+}
 
 // A Fault is a feature that a device claims, or is expected to have, and that failed.
 type Fault struct {
@@ -41,32 +46,47 @@ type Report struct {
 
 // Hooks reach into package rdma. The type parameters stand for its types of the same
 // names, which this package cannot import.
-type Hooks[Host, QueuePair, Memory, Target any] struct {
+type Hooks[Host, QueuePair, Memory, Pin, Target any] struct {
 	// Examine probes a device, unless that was done lately.
 	Examine func(h *Host, device string) (Report, error)
 
 	// Faults returns those of q's device. It does not block.
 	Faults func(q *QueuePair) []Fault
 
-	// ExposeRelaxed and GrantRelaxed are QueuePair.Expose, and Grant for writing, with
-	// relaxed ordering. The peer must write each byte once, and then send a frame.
+	// ExposeRelaxed is QueuePair.Expose with relaxed ordering. The peer must write each
+	// byte once, and then send a frame.
 	ExposeRelaxed func(q *QueuePair, least, most int) (*Target, error)
-	GrantRelaxed  func(q *QueuePair, m *Memory, part []byte) (*Target, error)
+
+	// Pin and Grant are QueuePair's, for a caller that holds a connection's lock.
+	Pin   func(q *QueuePair, m *Memory) Attempt[*Pin]
+	Grant func(q *QueuePair, m *Memory, part []byte, g Grant) Attempt[*Target]
+
+	// KeyBits returns 0 if one key can open n bytes of m. Otherwise each 1<<KeyBits of
+	// them should have their own.
+	KeyBits func(q *QueuePair, m *Memory, n int) int
+
+	// Keep registers all of m with each device that the selector matches, until m is closed.
+	Keep func(ctx context.Context, h *Host, m *Memory, selector string) error
+
+	// Pressure says what borrowers should give back, because memory has just been refused.
+	Pressure func(h *Host) (loans, keys bool)
+
+	Usage func(h *Host) Usage
 }
 
 // someHooks is met by Hooks alone, whatever its type arguments.
 type someHooks interface{ isHooks() }
 
-func (Hooks[_, _, _, _]) isHooks() {}
+func (Hooks[_, _, _, _, _]) isHooks() {}
 
 var installed someHooks
 
 // Install records the hooks. Package rdma calls it once, as it is initialised.
-func Install[Host, QueuePair, Memory, Target any](hooks Hooks[Host, QueuePair, Memory, Target]) {
+func Install[Host, QueuePair, Memory, Pin, Target any](hooks Hooks[Host, QueuePair, Memory, Pin, Target]) {
 	installed = hooks
 }
 
 // Installed returns the hooks. It panics unless its type arguments are rdma's.
-func Installed[Host, QueuePair, Memory, Target any]() Hooks[Host, QueuePair, Memory, Target] {
-	return installed.(Hooks[Host, QueuePair, Memory, Target])
+func Installed[Host, QueuePair, Memory, Pin, Target any]() Hooks[Host, QueuePair, Memory, Pin, Target] {
+	return installed.(Hooks[Host, QueuePair, Memory, Pin, Target])
 }

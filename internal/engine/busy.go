@@ -17,9 +17,5 @@ func (e *Engine) announceIfBusy() {
 		return
 	}
 	e.cfg.Busy = nil
-	e.startWorker(func() {
-		busy()
-		e.mu.Lock()
-		e.endWorker()
-	})
+	e.inBackground(busy, func() {})
 }

@@ -117,6 +117,16 @@ func (e *Engine) startWorker(run func()) {
 	e.cfg.Workers.Go(run)
 }
 
+// inBackground runs work without the lock, and then done with it.
+func (e *Engine) inBackground(work, done func()) {
+	e.startWorker(func() {
+		work()
+		e.mu.Lock()
+		done()
+		e.endWorker()
+	})
+}
+
 // endWorker unlocks the engine. The last worker frees what is left, and tells the owner.
 func (e *Engine) endWorker() {
 	e.dispatch() // That may start others.

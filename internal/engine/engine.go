@@ -29,6 +29,7 @@ type Config struct {
 	Features           wire.Features
 	Strict             bool // The connection fails rather than carry payload on the socket.
 	EagerLimit         int
+	ShareKeys          bool // It is [link.Conn.ShareKeys].
 
 	// PathTimeout is how long a polled link may deliver nothing. Zero means about a second.
 	PathTimeout time.Duration
@@ -123,8 +124,8 @@ func New(cfg Config) *Engine {
 	e.closeBy.waiter = &e.callers.closer
 	e.backgroundPoller, e.socketWriter = e.pollInBackground, e.writeSocket
 	e.shared = link.Conn{
-		Stream: e.stream, Due: &e.due, Counters: &e.stats.Counters, Locked: e.locked,
-		Features: cfg.Features, EagerLimit: cfg.EagerLimit, Strict: cfg.Strict, Degraded: cfg.Degraded,
+		Stream: e.stream, Due: &e.due, Counters: &e.stats.Counters, Locked: e.locked, Background: e.inBackground,
+		Features: cfg.Features, EagerLimit: cfg.EagerLimit, Strict: cfg.Strict, ShareKeys: cfg.ShareKeys, Degraded: cfg.Degraded,
 	}
 	if cfg.Messages == nil {
 		e.Bytes = newBytes(e)
@@ -152,6 +153,7 @@ func New(cfg Config) *Engine {
 type Stats struct {
 	link.Counters
 	Received, Failovers int64
+	RefusedWindows      int64
 }
 
 // Stats returns the counters.
@@ -161,6 +163,7 @@ func (e *Engine) Stats() Stats {
 	stats := e.stats
 	stats.Received = int64(e.stream.Received())
 	if e.Messages != nil {
+		stats.RefusedWindows = int64(e.Messages.rma.Target.RefusedWindows())
 		stats.Copied += e.Messages.conn.Copied + e.Messages.rma.Copied
 	}
 	return stats

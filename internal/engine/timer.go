@@ -76,7 +76,7 @@ func (e *Engine) tick() {
 
 func (e *Engine) needsSlowTicks() bool {
 	return e.stream.End.Closed() || e.path.NeedsTicks(e.traffic()) || e.awaitsDevice() ||
-		e.carrier != nil && e.carrier.NeedsTicks()
+		e.Messages != nil && e.Messages.rma.Target.NeedsTicks() || e.carrier != nil && e.carrier.NeedsTicks()
 }
 
 func (e *Engine) tickSlowly() {
@@ -87,6 +87,9 @@ func (e *Engine) tickSlowly() {
 	}
 	if e.carrier != nil {
 		e.carrier.SlowTick()
+	}
+	if e.Messages != nil {
+		e.Messages.rma.Target.SlowTick()
 	}
 	e.stream.SlowTick()
 	e.act(e.path.SlowTick(traffic))

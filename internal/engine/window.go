@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/rma"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -23,8 +24,7 @@ func (m *Messages) Expose(ctx context.Context, part buffer.Part, rights wire.Rig
 	w := e.callers.join(&e.callers.others)
 	defer e.callers.leave(w)
 
-	window.Notify(w)
-	err = m.waitUntil(ctx, w, func() bool { return !window.NeedsKey() })
+	err = m.awaitWindow(ctx, w, window, func() bool { return !window.NeedsKey() })
 	if err == nil {
 		out := &e.stream.Out
 		out.AskAck()
@@ -53,13 +53,31 @@ func (m *Messages) Revoke(ctx context.Context, id uint64) error {
 	w := e.callers.join(&e.callers.others)
 	defer e.callers.leave(w)
 
-	window.Notify(w)
-	err := m.waitUntil(ctx, w, window.Closed)
+	err := m.awaitWindow(ctx, w, window, window.Closed)
 	window.Close()
 	if !e.stream.End.Writable() {
 		return nil // The connection's end revokes all windows.
 	}
 	return err
+}
+
+// OnDevice reports whether the peer's device has a key to all of a window.
+func (m *Messages) OnDevice(id uint64) bool {
+	m.e.mu.Lock()
+	defer m.e.unlock()
+	window := m.rma.Target.Window(id)
+	return window != nil && window.OnDevice() && m.e.running != nil
+}
+
+// awaitWindow is waitUntil for a state of a window, which may pass through others first.
+func (m *Messages) awaitWindow(ctx context.Context, w *waiter, window *rma.Window, ready func() bool) error {
+	return m.waitUntil(ctx, w, func() bool {
+		if ready() {
+			return true
+		}
+		window.Notify(w)
+		return false
+	})
 }
 
 // waitUntil waits until ready holds, or a call that sends must give up.

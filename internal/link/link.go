@@ -93,6 +93,14 @@ type Conn struct {
 	// Strict means that the connection ends with its polled link.
 	Strict bool
 
+	// ShareKeys lets a window have the key that other peers have to the same bytes, where
+	// a key of its own would need another registration.
+	ShareKeys bool
+
+	// Background runs work on a goroutine of the connection's, and then done under the
+	// engine's lock.
+	Background func(work, done func())
+
 	// Locked runs f under the engine's lock. It is for events on other goroutines.
 	Locked func(f func())
 

@@ -22,9 +22,9 @@ const (
 // link.RemoteMemory that messages use, and is described there.
 type Device interface {
 	Keys() *buffer.Keys
-	CanPin(part buffer.Part) bool
+	Register(part buffer.Part) error
 	CanOpen() bool
-	OpenForMessage(part buffer.Part, size int) *buffer.Key
+	OpenForMessage(part buffer.Part, size int) (*buffer.Key, error)
 }
 
 // A Config is what a connection's messages depend on.

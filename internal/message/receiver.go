@@ -1,9 +1,11 @@
 package message
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/stream"
@@ -143,7 +145,12 @@ func (r *Receiver) answerOffer(m *incoming, dst *Destination) bool {
 			r.front.state = needsKey
 			return false
 		}
-		r.front.key = device.OpenForMessage(dst.Part, m.size)
+		var err error
+		r.front.key, err = device.OpenForMessage(dst.Part, m.size)
+		if errors.Is(err, card.ErrNotYet) {
+			r.front.state = opened // The link wakes the reader when it is ready.
+			return false
+		}
 	}
 	m.body = copied
 	if r.front.key != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
@@ -46,20 +47,26 @@ func (target) Addr() uint64  { return 0 }
 func (t target) Key() uint32 { return uint32(t) }
 func (target) Close()        {}
 
-func (d *device) Keys() *buffer.Keys      { return &d.keys }
-func (d *device) CanPin(buffer.Part) bool { return !d.cannotPin }
-func (d *device) CanOpen() bool           { return !d.full }
+func (d *device) Keys() *buffer.Keys { return &d.keys }
+func (d *device) CanOpen() bool      { return !d.full }
 
-func (d *device) OpenForMessage(part buffer.Part, _ int) *buffer.Key {
-	if d.cannotOpen {
-		return nil
+func (d *device) Register(buffer.Part) error {
+	if d.cannotPin {
+		return card.ErrNoRoom
 	}
-	key, _ := d.keys.ForMessage(part)
-	return key
+	return nil
 }
 
-func (d *device) open(_ buffer.Mapping, bytes []byte, _, _ bool) (buffer.Target, error) {
-	d.opened = append(d.opened, bytes)
+func (d *device) OpenForMessage(part buffer.Part, _ int) (*buffer.Key, error) {
+	if d.cannotOpen {
+		return nil, card.ErrNoRoom
+	}
+	key, _, err := d.keys.ForMessage(part)
+	return key, err
+}
+
+func (d *device) open(part buffer.Part, _ card.Grant) (buffer.Target, error) {
+	d.opened = append(d.opened, part.Bytes)
 	return target(len(d.opened) - 1), nil
 }
 

@@ -1,9 +1,11 @@
 package message
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
@@ -72,7 +74,11 @@ func (s *Sender) Step(m *Outgoing, body [][]byte) SendStatus {
 		return s.followAnswer(m)
 	case s.state == copying:
 		return s.copyBody(m, body)
-	case s.state == idle && s.canOffer(m):
+	}
+	switch offer, ready := s.canOffer(m); {
+	case !ready:
+		return Blocked
+	case offer:
 		return s.begin(m, offering)
 	case m.Size > maxItemBody:
 		return s.begin(m, copying)
@@ -127,12 +133,17 @@ func (s *Sender) sendWhole(m *Outgoing, body [][]byte) SendStatus {
 	return s.finish()
 }
 
-func (s *Sender) canOffer(m *Outgoing) bool {
-	if !m.Part.Valid() {
-		return false
+// canOffer is not ready while the body is being registered.
+func (s *Sender) canOffer(m *Outgoing) (offer, ready bool) {
+	if s.state != idle || !m.Part.Valid() {
+		return false, true
 	}
 	m.Part.Claim(s.conn.keys())
-	return m.Size > s.conn.EagerLimit && s.conn.device != nil && s.conn.device.CanPin(m.Part)
+	if m.Size <= s.conn.EagerLimit || s.conn.device == nil {
+		return false, true
+	}
+	err := s.conn.device.Register(m.Part)
+	return err == nil, !errors.Is(err, card.ErrNotYet)
 }
 
 // begin sends the Begin of a message, and moves to the given state.

@@ -132,7 +132,10 @@ func (in *Initiator) issueOnDevice(p *piece) (sent, onDevice bool) {
 	}
 	read := r.Verb == wire.Get
 	if !op.leaseAsked && r.Part.Valid() {
-		op.lease, op.leaseAsked = device.Lease(r.Part, r.Size, read), true
+		op.lease, op.leaseAsked = device.Lease(r.Part, r.Size, read)
+		if !op.leaseAsked {
+			return false, true
+		}
 	}
 	runs, room, ok := device.Room(op.lease != nil)
 	p.lane = byWrite

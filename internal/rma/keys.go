@@ -1,122 +1,166 @@
 package rma
 
 import (
-	"fmt"
-	"math"
+	"errors"
 
-	"github.com/verbline/verbline/internal/buffer"
-	"github.com/verbline/verbline/internal/fifo"
+	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/wire"
 )
 
-// wholeWindow is the shift of a window that has one key, from a Key item.
-const wholeWindow = 63
+// retriesPerTick bounds the work of a tick, as thousands of windows may be waiting for memory.
+const retriesPerTick = 16
 
-// A span is the bytes of a window that share a key, or the lack of one.
-type span struct {
-	from, to int
-	place    buffer.Remote // This is where the byte at from lies.
-	keyed    bool
+// A keyState says how far a window is from being served by the device.
+type keyState uint8
+
+const (
+	keyless     keyState = iota // No device is there, or it could do nothing with the window.
+	keyWanted                   // The link has yet to try.
+	keyed                       // The peer has been sent a key to every byte.
+	keyRefused                  // The library serves it until the link is asked again.
+	keyRetried                  // It is being asked again.
+	keyHopeless                 // The memory can never be pinned.
+)
+
+// NeedsKey reports whether the active link has yet to try to make the window's key.
+func (w *Window) NeedsKey() bool { return w.state == open && w.keyState == keyWanted }
+
+// OnDevice reports whether the peer's Puts and Gets need no help from this side.
+func (w *Window) OnDevice() bool { return w.state == open && w.keyState == keyed }
+
+func (w *Window) setKeyState(next keyState) {
+	if w.keyState >= keyRefused {
+		w.target.refusedWindows--
+	}
+	if next >= keyRefused {
+		w.target.refusedWindows++
+	}
+	w.keyState = next
+	w.wakeCallers()
 }
 
-func (s *span) has(offset int) bool { return s.from <= offset && offset < s.to }
-
-// windowKeys are the keys to one of the peer's windows. The zero value has none.
-type windowKeys struct {
-	shift uint8 // This is log2 of a span's size, or 0 while there is no key.
-
-	// Keys tend to come in order, and each request looks one up.
-	first []buffer.Remote
-	later map[uint64]buffer.Remote
-
-	node fifo.Node[*windowKeys]
-}
-
-// spanAt returns the span that a byte of the window lies in.
-func (k *windowKeys) spanAt(offset int) span {
-	if k.shift == 0 {
-		return span{to: math.MaxInt}
+// dropKeys ends the peer's device's access at once.
+func (w *Window) dropKeys() {
+	for _, key := range w.keys {
+		key.Revoke()
 	}
-	index := uint64(offset) >> k.shift
-	s := span{from: int(index << k.shift), to: int(min((index+1)<<k.shift, math.MaxInt)), keyed: true}
-	if index < uint64(len(k.first)) {
-		s.place = k.first[index]
-	} else {
-		s.place, s.keyed = k.later[index]
+	w.releaseKeys()
+}
+
+// releaseKeys lets each key die now, or with a bind that is still in the send queue.
+func (w *Window) releaseKeys() {
+	for _, key := range w.keys {
+		key.Done()
 	}
-	return s
+	w.keys = nil
+	w.keyQueue.Remove()
+	w.setKeyState(keyless)
 }
 
-// opens reports whether a byte of the window has a key.
-func (k *windowKeys) opens(offset int) bool {
-	return uint64(offset)>>(k.shift&63) < uint64(len(k.first)) || k.spanAt(offset).keyed
-}
+// RefusedWindows returns how many windows the library serves, though the link has a device.
+func (t *Target) RefusedWindows() int { return t.refusedWindows }
 
-func (k *windowKeys) set(index uint64, place buffer.Remote) {
-	_, isLater := k.later[index]
-	switch n := uint64(len(k.first)); {
-	case index < n:
-		k.first[index] = place
-	case index == n && !isLater:
-		k.first = append(k.first, place)
-	case k.later == nil:
-		k.later = map[uint64]buffer.Remote{index: place}
-	default:
-		k.later[index] = place
+func (t *Target) wantKey(w *Window) {
+	if w.state == open && w.rights&(wire.MayRead|wire.MayWrite) != 0 && len(w.part.Bytes) > 0 && t.conn.device != nil {
+		w.keyState = keyWanted
+		t.unkeyed.Push(&w.keyQueue)
 	}
 }
 
-// spans returns how many count towards [wire.MaxSpans].
-func (k *windowKeys) spans() int {
-	if k.shift == wholeWindow {
-		return 0
+// sendKeys gives the peer's device the keys that it lacks, while the link has room.
+func (t *Target) sendKeys() {
+	c := t.conn
+	for n := t.unkeyed.Front(); n != nil && c.device != nil && c.device.CanOpen() && c.items.CanSend(); {
+		w, next := n.Value, n.Next()
+		switch err := t.sendKey(w); {
+		case err == nil && w.keyedBytes() < len(w.part.Bytes):
+			continue
+		case err == nil:
+			n.Remove()
+			w.setKeyState(keyed)
+		case errors.Is(err, card.ErrNotYet):
+		case card.IsLasting(err):
+			n.Remove()
+			w.setKeyState(keyHopeless)
+		default:
+			t.refused.Push(n)
+			w.setKeyState(keyRefused)
+			c.due.Mark(due.Tick)
+		}
+		n = next
 	}
-	return len(k.first) + len(k.later)
 }
 
-// A keyring has the keys that the peer has given for one link. The stream keeps keys
-// in order, so the first for another link shows that these are of no more use.
-type keyring struct {
-	epoch   uint16
-	windows fifo.List[*windowKeys]
-	spans   int
+// keyedBytes returns how much of the window has keys. The last may be for less.
+func (w *Window) keyedBytes() int {
+	if w.spanBits == 0 {
+		return len(w.keys) * len(w.part.Bytes)
+	}
+	return len(w.keys) << w.spanBits
 }
 
-// keyArrived takes in a Key or a KeySpan for w, which is nil if that window has gone.
-func (r *keyring) keyArrived(it *wire.Item, w *remoteWindow) error {
-	index, key := wire.SplitSpanKey(it.Args[2])
-	shift := it.Mode
-	if it.Tag == wire.Key {
-		index, shift = 0, wholeWindow
-	} else if shift < wire.MinSpanShift || shift > wire.MaxSpanShift {
-		return fmt.Errorf("a key to a span of 2^%d bytes", shift)
+// sendKey makes and sends the window's next key.
+func (t *Target) sendKey(w *Window) error {
+	c := t.conn
+	if len(w.keys) == 0 {
+		t.divide(w)
 	}
-	if w == nil {
-		return nil
+	it, part := wire.Item{Tag: wire.Key, Aux: c.epoch}, w.part
+	if w.spanBits > 0 {
+		it.Tag, it.Mode = wire.KeySpan, uint8(w.spanBits)
+		from := w.keyedBytes()
+		part = part.Cut(from, from+min(1<<w.spanBits, len(part.Bytes)-from))
 	}
-	if it.Tag == wire.KeySpan && (w.size == 0 || uint64(index) > (w.size-1)>>shift) {
-		return fmt.Errorf("a key to span %d of 2^%d bytes, in a window of %d", index, shift, w.size)
+	key, err := c.device.OpenForWindow(part, card.Grant{
+		Read: w.rights&wire.MayRead != 0, Write: w.rights&wire.MayWrite != 0, Again: w.keyState == keyRetried})
+	if err != nil {
+		return err
 	}
-	for it.Aux != r.epoch && r.windows.Front() != nil {
-		r.drop(r.windows.Front().Value)
-	}
-	k := &w.keys
-	if k.shift != 0 && k.shift != shift {
-		return fmt.Errorf("a key to a span of 2^%d bytes, after one of 2^%d", shift, k.shift)
-	}
-	r.epoch, k.shift, k.node.Value = it.Aux, shift, k
-	r.windows.Push(&k.node)
-	r.spans -= k.spans()
-	k.set(uint64(index), buffer.Remote{Addr: it.Args[1], Key: key})
-	r.spans += k.spans()
-	if r.spans > wire.MaxSpans {
-		return fmt.Errorf("keys to more than %d spans", wire.MaxSpans)
-	}
+	place := key.Remote()
+	it.Args = [wire.MaxArgs]uint64{w.id, place.Addr, wire.SpanKey(uint32(len(w.keys)), place.Key)}
+	c.items.Send(it, nil)
+	w.keys = append(w.keys, key)
 	return nil
 }
 
-func (r *keyring) drop(k *windowKeys) {
-	r.spans -= k.spans()
-	k.node.Remove()
-	*k = windowKeys{}
+// divide cuts a window into spans if the device needs that, and the peer will take them.
+// Otherwise a long window asks for one key of its own.
+func (t *Target) divide(w *Window) {
+	w.spanBits = 0
+	bits := t.conn.device.KeyBits(w.part)
+	if bits == 0 || !t.conn.Features.Has(wire.KeySpans) {
+		return
+	}
+	// Spans count until the peer has forgotten their window, so that both sides count the same.
+	if more := max((len(w.part.Bytes)-1)>>bits+1-w.spans, 0); t.spans+more <= wire.MaxSpans {
+		w.spanBits, w.spans, t.spans = bits, w.spans+more, t.spans+more
+	}
+}
+
+// NeedsTicks reports whether any window is waiting for memory.
+func (t *Target) NeedsTicks() bool { return t.refused.Front() != nil }
+
+// SlowTick asks again for the keys that have been refused longest.
+func (t *Target) SlowTick() {
+	for i := 0; i < retriesPerTick && t.refused.Front() != nil; i++ {
+		n := t.refused.Front()
+		n.Value.keyState = keyRetried
+		t.unkeyed.Push(n)
+		t.conn.due.Mark(due.Transmit)
+	}
+}
+
+// dropKeys is called when a link has ended.
+func (t *Target) dropKeys() {
+	for _, w := range t.windows {
+		w.dropKeys()
+	}
+}
+
+// rekey is called when a link has been attached.
+func (t *Target) rekey() {
+	for _, w := range t.windows {
+		t.wantKey(w)
+	}
 }

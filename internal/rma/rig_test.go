@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/wire"
 )
@@ -98,26 +99,28 @@ func (d *device) Keys() *buffer.Keys { return &d.keys }
 func (d *device) CanOpen() bool      { return !d.full }
 func (d *device) NeedsFence() bool   { return d.iwarp }
 
-func (d *device) OpenForWindow(part buffer.Part, read, write bool) *buffer.Key {
+func (*device) KeyBits(buffer.Part) int { return 0 }
+
+func (d *device) OpenForWindow(part buffer.Part, g card.Grant) (*buffer.Key, error) {
 	if d.refuses {
-		return nil
+		return nil, card.ErrNoRoom
 	}
-	return d.keys.ForWindow(part, read, write)
+	return d.keys.ForWindow(part, g)
 }
 
-func (d *device) open(_ buffer.Mapping, bytes []byte, read, write bool) (buffer.Target, error) {
-	t := &target{key: uint32(len(d.targets)), bytes: bytes, read: read, write: write}
+func (d *device) open(part buffer.Part, g card.Grant) (buffer.Target, error) {
+	t := &target{key: uint32(len(d.targets)), bytes: part.Bytes, read: g.Read, write: g.Write}
 	d.targets = append(d.targets, t)
 	return t, nil
 }
 
-func (d *device) Lease(buffer.Part, int, bool) buffer.Lease {
+func (d *device) Lease(buffer.Part, int, bool) (_ buffer.Lease, ready bool) {
 	if !d.pins {
-		return nil
+		return nil, true
 	}
 	d.leases++
 	d.leased++
-	return lease{d}
+	return lease{d}, true
 }
 
 func (d *device) Room(bool) (runs, bytes int, ok bool) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/wire"
 )
@@ -45,8 +46,9 @@ type ItemWriter interface {
 type Device interface {
 	Keys() *buffer.Keys
 	CanOpen() bool
-	OpenForWindow(part buffer.Part, read, write bool) *buffer.Key
-	Lease(part buffer.Part, size int, read bool) buffer.Lease
+	KeyBits(part buffer.Part) int
+	OpenForWindow(part buffer.Part, g card.Grant) (*buffer.Key, error)
+	Lease(part buffer.Part, size int, read bool) (lease buffer.Lease, ready bool)
 	Room(leased bool) (runs, bytes int, ok bool)
 	Start(c *buffer.Chain) int
 	NeedsFence() bool
@@ -107,7 +109,7 @@ func (c *Conn) LinkEnded(cause error) {
 
 // Advance starts whatever can be started now. It is called before the link transmits.
 func (c *Conn) Advance() {
-	if c.Target.unkeyed.Len() > 0 {
+	if c.Target.unkeyed.Front() != nil {
 		c.Target.sendKeys()
 	}
 	if in := &c.Initiator; in.waiting.Front() != nil || in.schedule.next() != nil {

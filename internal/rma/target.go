@@ -2,6 +2,7 @@ package rma
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/due"
@@ -13,7 +14,6 @@ type windowState uint8
 
 const (
 	open     windowState = iota
-	needsKey             // It is open, and waits for the active link to make its key.
 	revoking             // The peer has been asked to finish with it.
 	closed               // Its memory has been released.
 )
@@ -24,24 +24,37 @@ type Window struct {
 	state   windowState
 	part    buffer.Part
 	rights  wire.Rights
-	key     *buffer.Key // Without one, the library does every operation.
+	target  *Target
 	callers []due.Caller
+
+	// The library does the operations on whatever has no key.
+	keyState keyState
+	keys     []*buffer.Key
+	keyQueue fifo.Node[*Window]
+	spanBits int // If it is not 0, there is a key for every 1<<spanBits bytes.
+	spans    int // The peer may remember this many keys.
 }
 
 // ID returns the number by which the peer knows the window.
 func (w *Window) ID() uint64 { return w.id }
 
-// NeedsKey reports whether the active link has yet to try to make the window's key.
-func (w *Window) NeedsKey() bool { return w.state == needsKey }
-
 // Closed reports whether the peer can no longer reach the memory.
 func (w *Window) Closed() bool { return w.state == closed }
 
-// Notify has caller woken when the window next gets its key, is revoked or closes.
-func (w *Window) Notify(caller due.Caller) { w.callers = append(w.callers, caller) }
+// Notify has caller woken once, when the state of the window or of its keys next changes.
+func (w *Window) Notify(caller due.Caller) {
+	if !slices.Contains(w.callers, caller) {
+		w.callers = append(w.callers, caller)
+	}
+}
 
 func (w *Window) enter(state windowState) {
 	w.state = state
+	w.keyQueue.Remove()
+	w.wakeCallers()
+}
+
+func (w *Window) wakeCallers() {
 	for _, caller := range w.callers {
 		caller.Wake()
 	}
@@ -51,18 +64,10 @@ func (w *Window) enter(state windowState) {
 // Close ends the peer's access at once. If the peer has not answered a revocation,
 // one of its requests may then break the link.
 func (w *Window) Close() {
-	w.dropKey()
+	w.dropKeys()
 	w.part.Release()
 	w.part = buffer.Part{}
 	w.enter(closed)
-}
-
-func (w *Window) dropKey() {
-	if w.key != nil {
-		w.key.Revoke()
-		w.key.Done()
-		w.key = nil
-	}
 }
 
 // A Target is the side that exposes windows.
@@ -72,7 +77,11 @@ type Target struct {
 	// A closed window stays until the peer answers, so that both sides count the same.
 	windows map[uint64]*Window
 	lastID  uint64
-	unkeyed fifo.Queue[*Window]
+
+	unkeyed        fifo.List[*Window] // These wait for the link to make a key.
+	refused        fifo.List[*Window] // These wait for a slow tick.
+	refusedWindows int
+	spans          int
 
 	word [wordSize]byte // This holds the result of a Swap.
 }
@@ -87,7 +96,8 @@ func (t *Target) Expose(part buffer.Part, rights wire.Rights) (*Window, error) {
 	}
 	part.Claim(nil)
 	t.lastID++
-	w := &Window{id: t.lastID, part: part.Retain(), rights: rights}
+	w := &Window{id: t.lastID, part: part.Retain(), rights: rights, target: t}
+	w.keyQueue.Value = w
 	t.windows[w.id] = w
 	t.wantKey(w)
 	t.conn.items.Send(wire.Item{Tag: wire.Open, Mode: uint8(rights), Args: [wire.MaxArgs]uint64{w.id, uint64(len(part.Bytes))}}, nil)
@@ -97,10 +107,7 @@ func (t *Target) Expose(part buffer.Part, rights wire.Rights) (*Window, error) {
 // Withdraw closes a window whose Expose has failed.
 func (t *Target) Withdraw(w *Window) {
 	t.Revoke(w.id)
-	if w.key != nil {
-		w.key.Done() // The key dies now, or with a bind that is still in the send queue.
-		w.key = nil
-	}
+	w.releaseKeys()
 	w.Close()
 }
 
@@ -122,61 +129,16 @@ func (t *Target) revokedArrived(id uint64) error {
 	}
 	w.Close()
 	delete(t.windows, id)
+	t.spans -= w.spans
 	return nil
 }
+
+// Window returns the window with the given number, or nil if it is gone.
+func (t *Target) Window(id uint64) *Window { return t.windows[id] }
 
 // CloseAll closes every window.
 func (t *Target) CloseAll() {
 	for _, w := range t.windows {
 		w.Close()
-	}
-}
-
-func (t *Target) wantKey(w *Window) {
-	if w.state == open && w.rights&(wire.MayRead|wire.MayWrite) != 0 && len(w.part.Bytes) > 0 && t.conn.device != nil {
-		w.state = needsKey
-		t.unkeyed.Push(w)
-	}
-}
-
-// sendKeys gives the peer's device the keys that it lacks, while the link has room.
-func (t *Target) sendKeys() {
-	c := t.conn
-	for t.unkeyed.Len() > 0 {
-		w := *t.unkeyed.Front()
-		if w.state == needsKey {
-			if c.device == nil || !c.device.CanOpen() || !c.items.CanSend() {
-				return
-			}
-			t.sendKey(w)
-		}
-		t.unkeyed.Pop()
-	}
-}
-
-func (t *Target) sendKey(w *Window) {
-	w.key = t.conn.device.OpenForWindow(w.part, w.rights&wire.MayRead != 0, w.rights&wire.MayWrite != 0)
-	if w.key != nil {
-		place := w.key.Remote()
-		t.conn.items.Send(wire.Item{Tag: wire.Key, Aux: t.conn.epoch, Args: [wire.MaxArgs]uint64{w.id, place.Addr, uint64(place.Key)}}, nil)
-	}
-	w.enter(open)
-}
-
-// dropKeys is called when a link has ended.
-func (t *Target) dropKeys() {
-	for _, w := range t.windows {
-		w.dropKey()
-		if w.state == needsKey {
-			w.enter(open)
-		}
-	}
-	t.unkeyed = fifo.Queue[*Window]{}
-}
-
-// rekey is called when a link has been attached.
-func (t *Target) rekey() {
-	for _, w := range t.windows {
-		t.wantKey(w)
 	}
 }

@@ -94,6 +94,7 @@ func (d *device) Attr() (verbs.DeviceAttr, error) {
 	return verbs.DeviceAttr{
 		IWARP: a.IWARP, Ports: 1, MaxQPWR: a.MaxQPWR, MaxCQE: a.MaxCQE,
 		MaxReadsIn: a.MaxReadsIn, MaxReadsOut: a.MaxReadsOut, Type2Windows: a.Windows || a.ClaimsWindows,
+		MaxRegion: a.MaxRegion, MaxBind: a.MaxBind, WindowsUnbounded: a.IgnoresBounds,
 	}, nil
 }
 

@@ -12,8 +12,9 @@ type Link struct {
 	Jitter        time.Duration // Each request takes up to this much longer.
 	BitsPerSecond int64         // Each device sends payload at this rate. Zero is unlimited.
 
-	RegisterBase    time.Duration // Each Register call takes this long.
-	RegisterPerByte float64       // Each byte adds this many nanoseconds to it.
+	RegisterBase      time.Duration // Each Register call takes this long.
+	RegisterPerByte   float64       // Each byte adds this many nanoseconds to it.
+	DeregisterPerByte float64       // Closing a region takes this many nanoseconds for each byte.
 
 	// Each NewQP call takes this long. As in a card's firmware, a device makes one
 	// queue pair at a time, in the order of the calls.
@@ -57,6 +58,12 @@ func (f *Fabric) registerTime(size int) time.Duration {
 	f.mu.Lock()
 	defer f.unlock()
 	return f.link.RegisterBase + time.Duration(f.link.RegisterPerByte*float64(size))
+}
+
+func (f *Fabric) deregisterTime(r *region) time.Duration {
+	f.mu.Lock()
+	defer f.unlock()
+	return time.Duration(f.link.DeregisterPerByte * float64(len(r.mem)))
 }
 
 // createTime queues one NewQP call behind those that a's firmware already has, and

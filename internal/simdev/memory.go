@@ -114,10 +114,12 @@ func (d *device) Register(mem []byte, access verbs.Access) (verbs.Region, error)
 		return nil, err
 	}
 	h := d.a.host
-	base := uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem))))
+	base := addressOf(mem)
 	switch {
 	case len(mem) == 0:
 		return nil, d.misuse(d, syscall.EINVAL, "Register of no bytes")
+	case int64(len(mem)) > d.a.MaxRegion:
+		return nil, d.misuse(d, syscall.EINVAL, "Register of more bytes than a region can span")
 	case access&(verbs.RemoteWrite|verbs.LocalWrite) == verbs.RemoteWrite:
 		return nil, d.misuse(d, syscall.EINVAL, "Register with RemoteWrite but not LocalWrite")
 	case access&verbs.RelaxedOrdering != 0 && d.a.RefusesRelaxed:
@@ -142,13 +144,17 @@ func (r *region) LKey() uint32   { return r.key }
 func (r *region) RKey() uint32   { return r.key | remoteBit }
 
 // span returns the bytes at addr, or nil unless all of them are in the region.
-func (r *region) span(addr uint64, size uint32) []byte {
-	offset := addr - r.base
-	if offset > uint64(len(r.mem)) || uint64(size) > uint64(len(r.mem))-offset {
+func (r *region) span(addr uint64, size uint32) []byte { return within(r.mem, addr, uint64(size)) }
+
+func within(mem []byte, addr, size uint64) []byte {
+	offset := addr - addressOf(mem)
+	if offset > uint64(len(mem)) || size > uint64(len(mem))-offset {
 		return nil
 	}
-	return r.mem[offset:][:size]
+	return mem[offset:][:size]
 }
+
+func addressOf(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
 
 // release ends a request's use of r, which is nil if it had no buffer.
 func (r *region) release() {
@@ -158,6 +164,7 @@ func (r *region) release() {
 }
 
 func (r *region) Close() error {
+	time.Sleep(r.f.deregisterTime(r))
 	r.f.mu.Lock()
 	defer r.f.unlock()
 	if err := r.usable(r, "Close"); err != nil {
@@ -208,7 +215,7 @@ func (q *qp) exposed(s *verbs.Send, need verbs.Access) []byte {
 	case r != nil && r.d == q.d && r.access&need != 0:
 		return r.span(s.RemoteAddr, s.Len)
 	case w != nil && w.valid && w.qp == q && w.access&need != 0:
-		return w.region.span(s.RemoteAddr, s.Len)
+		return within(w.mem, s.RemoteAddr, uint64(s.Len))
 	}
 	return nil
 }

@@ -109,7 +109,7 @@ func TestOnIWARPAReadNeedsRemoteWriteAtHome(t *testing.T) {
 func (e *end) bind(over buffer) (verbs.Window, uint32) {
 	w, err := e.dev.NewWindow()
 	e.r.own(w, err)
-	key, err := e.qp.Bind(0, w, over.Region, verbs.RemoteWrite)
+	key, err := e.qp.Bind(0, w, over.Region, over.bytes, verbs.RemoteWrite)
 	require.NoError(e.r, err)
 	return w, key
 }
@@ -143,7 +143,7 @@ func TestBindNeedsItsRightAndAFreeWindow(t *testing.T) {
 
 		to := r.b.register(verbs.LocalWrite | verbs.WindowBind)
 		w, _ := r.b.bind(to)
-		_, err := r.b.qp.Bind(0, w, to.Region, verbs.RemoteWrite)
+		_, err := r.b.qp.Bind(0, w, to.Region, to.bytes, verbs.RemoteWrite)
 		require.NoError(r, err)
 		r.b.polls(verbs.WindowBindError)
 		r.violated("without the rights", "already bound")

@@ -1,6 +1,9 @@
 package simdev
 
-import "syscall"
+import (
+	"math"
+	"syscall"
+)
 
 // A Profile describes a kind of device. Start from one of [Profiles] and change
 // what the test is about.
@@ -26,6 +29,8 @@ type Profile struct {
 	MaxReadsIn  int
 	MaxReadsOut int
 	MaxKeys     int // It bounds regions and memory windows together.
+	MaxRegion   int64
+	MaxBind     int64 // A longer Bind fails with EOPNOTSUPP.
 
 	// These are the sizes that the device really allows, if less than it reports.
 	GrantedQPWR int
@@ -41,6 +46,7 @@ type Profile struct {
 	// These are the ways in which a device lacks what it claims or is expected to have.
 	ClaimsWindows  bool // It reports windows even without Windows, and NewWindow then fails.
 	RefusesBinds   bool // It allocates windows, and Bind fails with EINVAL.
+	IgnoresBounds  bool // A window opens all of its region, as on soft-RoCE.
 	IgnoresInline  bool // An inline request is taken for one with a bad key.
 	RefusesRelaxed bool // Register fails with EINVAL for relaxed ordering, as under an old libibverbs.
 	NoLoopback     bool // What a queue pair sends to itself is lost.
@@ -76,6 +82,7 @@ func generic(name string) Profile {
 	return Profile{
 		Name: name, MTU: 4096, MaxMessage: 1 << 30,
 		MaxQPWR: 1 << 15, MaxCQE: 1<<22 - 1, MaxKeys: 1 << 22,
+		MaxRegion: math.MaxInt64, MaxBind: 2 << 30,
 		MaxReadsIn: 16, MaxReadsOut: 16,
 		CQErrno: syscall.ENOMEM, QPErrno: syscall.ENOMEM,
 		CapsErrno: syscall.EINVAL, PostErrno: syscall.ENOMEM,

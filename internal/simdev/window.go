@@ -15,6 +15,7 @@ type window struct {
 	// These are set when a bind is posted, and take effect once it has run.
 	qp     *qp
 	region *region
+	mem    []byte
 	access verbs.Access
 	valid  bool
 }
@@ -40,7 +41,7 @@ func (d *device) NewWindow() (verbs.Window, error) {
 
 func (w *window) String() string { return fmt.Sprintf("%v window %#x", w.d, w.key) }
 
-func (q *qp) Bind(id uint64, win verbs.Window, reg verbs.Region, access verbs.Access) (uint32, error) {
+func (q *qp) Bind(id uint64, win verbs.Window, reg verbs.Region, mem []byte, access verbs.Access) (uint32, error) {
 	q.enter()
 	defer q.leave()
 	if err := q.usable(q, "Bind"); err != nil {
@@ -57,6 +58,9 @@ func (q *qp) Bind(id uint64, win verbs.Window, reg verbs.Region, access verbs.Ac
 	if q.d.a.RefusesBinds {
 		return 0, syscall.EINVAL
 	}
+	if int64(len(mem)) > q.d.a.MaxBind {
+		return 0, q.misuse(q, syscall.EOPNOTSUPP, "Bind of more bytes than a window can span")
+	}
 	if err := q.admitSend(); err != nil {
 		return 0, err
 	}
@@ -64,11 +68,16 @@ func (q *qp) Bind(id uint64, win verbs.Window, reg verbs.Region, access verbs.Ac
 	switch {
 	case w.qp != nil:
 		q.refuse(req, verbs.WindowBindError, "Bind of a window that is already bound")
+	case within(r.mem, addressOf(mem), uint64(len(mem))) == nil:
+		q.refuse(req, verbs.WindowBindError, "Bind beyond the bounds of its region")
 	case r.access&verbs.WindowBind == 0, access&verbs.RemoteWrite != 0 && r.access&verbs.LocalWrite == 0:
 		q.refuse(req, verbs.WindowBindError, "Bind over a region without the rights for it")
 	default:
 		req.window = w
-		w.qp, w.region, w.access = q, r, access
+		w.qp, w.region, w.mem, w.access = q, r, mem, access
+		if q.d.a.IgnoresBounds {
+			w.mem = r.mem
+		}
 		q.windows++
 		r.windows++
 	}

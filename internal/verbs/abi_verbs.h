@@ -48,7 +48,9 @@ struct ibv_device {
 };
 
 struct ibv_device_attr {
-	uint64_t skip_identity[12];
+	uint64_t skip_identity[10];
+	uint64_t max_mr_size;
+	uint64_t skip_page_sizes;
 	uint32_t vendor_id;
 	uint32_t skip_part[3];
 	int max_qp_wr;

@@ -108,10 +108,19 @@ type DeviceAttr struct {
 	Ports        uint8
 	MaxQPWR      int
 	MaxCQE       int
-	MaxReadsIn   int // This is max_qp_rd_atom.
-	MaxReadsOut  int // This is max_qp_init_rd_atom.
+	MaxReadsIn   int   // This is max_qp_rd_atom.
+	MaxReadsOut  int   // This is max_qp_init_rd_atom.
+	MaxRegion    int64 // This is max_mr_size.
 	Type2Windows bool
+	MaxBind      int64 // A memory window spans at most this many bytes.
+
+	// WindowsUnbounded means that a memory window's key opens all of its region.
+	WindowsUnbounded bool
 }
+
+// MaxQuickBytes is the most that can be registered or deregistered without holding anybody
+// up. It is the size of a pool's largest slab, which must not queue behind larger calls.
+const MaxQuickBytes = 2 << 20
 
 // PortAttr is the part of ibv_port_attr that verbline uses.
 type PortAttr struct {

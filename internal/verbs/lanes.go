@@ -15,7 +15,7 @@ var (
 	routeLane    = newLane() // Resolving a route can wait for the daemon ibacm.
 	hangUpLane   = newLane() // It disconnects and destroys ids.
 	memoryLane   = newLane()
-	bulkLane     = newLane() // It takes the registrations above maxQuickBytes.
+	bulkLane     = newLane() // It takes the registrations above MaxQuickBytes.
 	hostLane     = newLane() // It reads the kernel's tables and files.
 )
 
@@ -24,10 +24,6 @@ const (
 	// room for the other devices.
 	callsPerDevice = 2
 	callsPerLane   = 2 * callsPerDevice
-
-	// This is the size of a pool's largest slab, which is registered under the budget's lock
-	// and so must not queue behind the application's large buffers.
-	maxQuickBytes = 2 << 20
 )
 
 // A lane bounds the calls of one kind that run at once in the whole process.
@@ -67,7 +63,7 @@ func (p pass) leave() {
 
 // laneToPin returns the lane for registering or deregistering so many bytes.
 func laneToPin(bytes int) *lane {
-	if bytes > maxQuickBytes {
+	if bytes > MaxQuickBytes {
 		return bulkLane
 	}
 	return memoryLane

@@ -66,9 +66,9 @@ type QP interface {
 	// Addr. After an error any prefix of the requests may be live.
 	Post(recvs []Recv, sends []Send, inline []byte) error
 
-	// Bind posts an unsignalled request, numbered id, that binds w over all of
-	// r for this queue pair's peer. It returns the memory window's new key.
-	Bind(id uint64, w Window, r Region, access Access) (rkey uint32, err error)
+	// Bind posts an unsignalled request, numbered id, that binds w over mem, which lies in
+	// r, for this queue pair's peer. It returns the memory window's new key.
+	Bind(id uint64, w Window, r Region, mem []byte, access Access) (rkey uint32, err error)
 
 	Close() error
 }

@@ -91,7 +91,8 @@ int vl_poll_or_arm(struct vl_waiter *w, struct vl_completion *out, size_t n);
 // window.c
 struct ibv_mw *vl_alloc_mw(struct ibv_context *context, struct ibv_pd *pd);
 int vl_dealloc_mw(struct ibv_mw *mw);
-int vl_bind_mw(struct ibv_qp *qp, uint64_t id, struct ibv_mw *mw, struct ibv_mr *mr, unsigned access);
+int vl_bind_mw(struct ibv_qp *qp, uint64_t id, struct ibv_mw *mw, struct ibv_mr *mr, uint64_t addr, uint64_t len,
+	       unsigned access);
 
 // event.c. An event is copied and acknowledged in one call, because destroying
 // its subject waits for that.

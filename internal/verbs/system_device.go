@@ -100,6 +100,9 @@ func (d *device) iwarp() bool {
 	return d.context.device.transport_type == C.IBV_TRANSPORT_IWARP
 }
 
+// rxeVendor is what soft-RoCE reports. Old kernels report 0.
+const rxeVendor = 0xffffff
+
 func (d *device) Attr() (DeviceAttr, error) {
 	defer setUpLane.enter(d.name).leave()
 	a, err := d.query()
@@ -107,14 +110,23 @@ func (d *device) Attr() (DeviceAttr, error) {
 		return DeviceAttr{}, err
 	}
 	const type2 = C.IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B
+	// Soft-RoCE checks only the bounds of a window's region. No query gives the limit on a
+	// bind, so every card is taken to have that of mlx5.
+	softRoCE, maxBind := a.vendor_id == rxeVendor || a.vendor_id == 0, int64(2<<30)
+	if softRoCE {
+		maxBind = Unlimited
+	}
 	return DeviceAttr{
-		IWARP:        d.iwarp(),
-		Ports:        uint8(a.phys_port_cnt),
-		MaxQPWR:      int(a.max_qp_wr),
-		MaxCQE:       int(a.max_cqe),
-		MaxReadsIn:   int(a.max_qp_rd_atom),
-		MaxReadsOut:  int(a.max_qp_init_rd_atom),
-		Type2Windows: a.device_cap_flags&type2 != 0,
+		MaxRegion:        int64(min(cmp.Or(uint64(a.max_mr_size), Unlimited), Unlimited)),
+		MaxBind:          maxBind,
+		WindowsUnbounded: softRoCE,
+		IWARP:            d.iwarp(),
+		Ports:            uint8(a.phys_port_cnt),
+		MaxQPWR:          int(a.max_qp_wr),
+		MaxCQE:           int(a.max_cqe),
+		MaxReadsIn:       int(a.max_qp_rd_atom),
+		MaxReadsOut:      int(a.max_qp_init_rd_atom),
+		Type2Windows:     a.device_cap_flags&type2 != 0,
 	}, nil
 }
 

@@ -62,13 +62,14 @@ func (q *queuePair) Post(recvs []Recv, sends []Send, inline []byte) error {
 		(*C.uint8_t)(unsafe.SliceData(inline)), C.size_t(len(inline))))
 }
 
-func (q *queuePair) Bind(id uint64, w Window, r Region, access Access) (uint32, error) {
+func (q *queuePair) Bind(id uint64, w Window, r Region, mem []byte, access Access) (uint32, error) {
 	win, _ := w.(*window)
 	reg, _ := r.(*region)
 	if win == nil || win.mw == nil || reg == nil || reg.mr == nil {
 		return 0, syscall.EINVAL
 	}
-	if err := shimError(C.vl_bind_mw(q.qp, C.uint64_t(id), win.mw, reg.mr, C.uint(access))); err != nil {
+	addr := C.uint64_t(uintptr(unsafe.Pointer(unsafe.SliceData(mem))))
+	if err := shimError(C.vl_bind_mw(q.qp, C.uint64_t(id), win.mw, reg.mr, addr, C.uint64_t(len(mem)), C.uint(access))); err != nil {
 		return 0, err
 	}
 	return uint32(win.mw.rkey), nil

@@ -88,7 +88,7 @@ func TestDeviceWindowGivesAccessUntilClosed(t *testing.T) {
 		target := r.newBuffer(LocalWrite | WindowBind)
 		client, server := r.connect(testCaps)
 
-		rkey, err := server.qp.Bind(9, w, target.Region, RemoteWrite)
+		rkey, err := server.qp.Bind(9, w, target.Region, target.bytes, RemoteWrite)
 		require.NoError(t, err)
 		client.postRecv(client.buf.recv(1, 0, 64))
 		server.send("bound", 0)

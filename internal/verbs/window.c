@@ -18,14 +18,15 @@ int vl_dealloc_mw(struct ibv_mw *mw)
 	return vl_error(mw->context->ops.dealloc_mw(mw));
 }
 
-int vl_bind_mw(struct ibv_qp *qp, uint64_t id, struct ibv_mw *mw, struct ibv_mr *mr, unsigned access)
+int vl_bind_mw(struct ibv_qp *qp, uint64_t id, struct ibv_mw *mw, struct ibv_mr *mr, uint64_t addr, uint64_t len,
+	       unsigned access)
 {
 	// The low byte of a key is the caller's to choose; the rest names the memory window.
 	uint32_t rkey = (mw->rkey & ~0xffu) | ((mw->rkey + 1) & 0xffu);
 	struct ibv_send_wr *bad, wr = {
 		.wr_id = id,
 		.opcode = IBV_WR_BIND_MW,
-		.bind_mw = {mw, rkey, {mr, mr->addr, mr->length, access}},
+		.bind_mw = {mw, rkey, {mr, addr, len, access}},
 	};
 
 	errno = 0;

@@ -68,9 +68,9 @@ func TestRefusedStagingAndKeysAreCountedAndLoggedOnce(t *testing.T) {
 		time.Sleep(time.Second)
 
 		degraded, text := b.Server.Stats().Degraded, strings.Join(log.Lines(), "\n")
-		assert.Len(b, degraded, 2)
-		for _, feature := range []string{"staging", "keys"} {
-			assert.Greater(b, degraded[feature], int64(1), feature)
+		assert.Len(b, degraded, 3)
+		for feature, least := range map[string]int64{"staging": 2, "keys": 1, "window_keys": 1} {
+			assert.GreaterOrEqual(b, degraded[feature], least, feature)
 			assert.Equal(b, 1, strings.Count(text, "feature="+feature), text)
 		}
 		assert.Contains(b, text, "allocate a memory window")

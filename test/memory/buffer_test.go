@@ -206,15 +206,16 @@ func TestKeyDiesBeforeItsMemoryServesAnother(t *testing.T) {
 	}
 }
 
-func TestKeptKeyAndPinsGoWhenIdle(t *testing.T) {
+func TestKeptKeyAndPinsGoWhenLongIdle(t *testing.T) {
 	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
 		r := b.Messages()
 		client, server := r.Pair()
 		require.NoError(b, r.Transfer(client, server, r.Kept(r.Client, 1, MiB), r.Kept(r.Server, 0, MiB)))
+		time.Sleep(50 * time.Second)
 		require.Equal(b, 1, b.Server.Sim.Live().Windows)
-		time.Sleep(2 * time.Second)
+		time.Sleep(15 * time.Second)
 		assert.Zero(b, b.Server.Sim.Live().Windows)
-		time.Sleep(2 * time.Second)
+		time.Sleep(65 * time.Second)
 		assert.Less(b, b.Client.Sim.Live().Pinned+b.Server.Sim.Live().Pinned, int64(MiB))
 	})
 }

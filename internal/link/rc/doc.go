@@ -7,6 +7,7 @@
 //     them into one call to the device.
 //   - process.go takes in completions, and receives.go keeps slots posted.
 //   - loans.go lends the peer staging, and recalls memory that lies idle.
-//   - memory.go and transfers.go are [link.RemoteMemory].
+//   - memory.go and transfers.go are [link.RemoteMemory], and registrar.go registers
+//     the application's memory for them.
 //   - teardown.go gives everything back, in the order that a device requires.
 package rc

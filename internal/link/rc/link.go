@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/verbline/verbline/eager"
-	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/wire"
@@ -46,6 +45,7 @@ type Link struct {
 	loans    loans
 	arrivals arrivals
 
+	registrar registrar
 	transfers transfers
 
 	inlineLimit    int  // This is the longest write that SendAtOnce takes.
@@ -69,7 +69,7 @@ func New(qp *rdma.QueuePair) (*Link, error) {
 	l := &Link{qp: qp, floor: floor, port: qp.Port(), credits: eager.NewCredits(floorSlots, frameSize)}
 	l.receives.init(qp, floor, &l.credits)
 	l.sends.init(qp, floor)
-	l.loans.keys = buffer.Keys{Open: l.openTarget, OpenForMessage: l.openRelaxed, Refused: l.keyRefused}
+	l.registrar.init(qp, &l.conn)
 	if err := qp.ExpectProof(); err != nil {
 		l.Discard()
 		return nil, err

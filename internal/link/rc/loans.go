@@ -3,7 +3,6 @@ package rc
 import (
 	"errors"
 
-	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/rdma"
 	"github.com/verbline/verbline/rendezvous"
@@ -30,9 +29,6 @@ type loans struct {
 	receiver rendezvous.Receiver
 	staging  *rdma.Target
 	waiting  uint64 // The peer's announcement said that it has this many bytes.
-
-	keys     buffer.Keys
-	keysKept bool // Some may have been kept for the next message.
 
 	used            bool // The peer has used a loan since the last slow tick.
 	idleTicks       int
@@ -80,7 +76,7 @@ func (lo *loans) closeStaging() {
 
 // outstanding reports whether anything is lent, or has just been refused.
 func (lo *loans) outstanding(r *receives) bool {
-	return r.largeSlots > 0 || r.refused || lo.staging != nil || lo.keysKept && lo.keys.Reusable()
+	return r.largeSlots > 0 || r.refused || lo.staging != nil
 }
 
 // review is called every slow tick. It recalls what is idle, sooner if the process is
@@ -94,11 +90,6 @@ func (lo *loans) review(r *receives, pressed, heard bool) (kept bool) {
 		lo.ignoredTicks = 0
 	}
 	lo.used, r.refused, r.replenishDue = false, false, true
-	if lo.keysKept && pressed {
-		lo.keys.Age(1)
-	} else if lo.keysKept {
-		lo.keys.Age(maxIdleTicks)
-	}
 
 	switch {
 	case !lo.outstanding(r):
@@ -133,18 +124,21 @@ func (l *Link) lendStaging() rendezvous.Target {
 
 // NeedsTicks implements [link.Link].
 func (l *Link) NeedsTicks() bool {
-	return l.loans.outstanding(&l.receives) || l.sends.largeRefused || l.conn.Stream.Out.HoldsPinned() || l.transfers.bounce.needsTicks()
+	return l.loans.outstanding(&l.receives) || l.sends.largeRefused || l.conn.Stream.Out.HoldsPinned() ||
+		l.transfers.bounce.needsTicks() || l.registrar.needsTicks()
 }
 
 // SlowTick implements [link.Link]. It gives back the pinned memory that is not in use.
 func (l *Link) SlowTick() {
 	out, lo := &l.conn.Stream.Out, &l.loans
-	pressed, arrivals := l.qp.Host().Pressed(), l.counts.FramesArrived+l.counts.Transfers
+	pressed, keysPressed := hooks.Pressure(l.qp.Host())
+	arrivals := l.counts.FramesArrived + l.counts.Transfers
 	heard, stuck := arrivals != lo.arrivalsAtTick, out.Acked() == lo.ackedAtTick
 	lo.arrivalsAtTick, lo.ackedAtTick = arrivals, out.Acked()
 
 	l.sends.largeRefused, l.controlPending = false, true
 	l.transfers.bounce.review(pressed)
+	l.registrar.review(keysPressed)
 	if pressed && stuck && out.HoldsPinned() {
 		out.MoveToHeap()
 	}

@@ -115,16 +115,16 @@ func TestStuckWriterGivesItsChunksBackToAPressedHost(t *testing.T) {
 func TestKeyForAMessageIsKeptForTheNextAndThenAgesOut(t *testing.T) {
 	onMLX5(t, func(t *testing.T, _, b *end) {
 		part := b.newPart([]byte("secret"))
-		key := b.OpenForMessage(part, 4)
+		key := b.messageKey(part, 4)
 		assert.Equal(t, "\x00\x00\x00\x00et", string(part.Bytes), "a peer could pass off what was there")
 		key.Done()
 		assert.True(t, retained(part), "the bind is in the send queue")
 		b.deliverAll([]byte("key"))
 		assert.False(t, retained(part))
 
-		require.Same(t, key, b.OpenForMessage(part, 4))
+		require.Same(t, key, b.messageKey(part, 4))
 		key.Done()
-		b.slowTicks(maxIdleTicks)
+		b.slowTicks(keysIdleTicks)
 		assert.True(t, b.NeedsTicks())
 		b.slowTicks(1)
 		assert.False(t, b.NeedsTicks())
@@ -136,7 +136,7 @@ func TestBindsCannotFillTheSendQueue(t *testing.T) {
 	onMLX5(t, func(t *testing.T, _, b *end) {
 		part, binds := b.newPart(pattern(8)), 0
 		for ; binds < maxRequests && b.CanOpen(); binds++ {
-			defer b.OpenForWindow(part, true, false).Done()
+			defer b.windowKey(part).Done()
 		}
 		assert.Equal(t, b.sends.depth/2, binds)
 		b.deliverAll([]byte("keys"))

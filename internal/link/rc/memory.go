@@ -1,98 +1,81 @@
 package rc
 
 import (
+	"errors"
+
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/rdma"
 )
 
-// A Mapper makes the mappings of a [buffer.Pool], such that a link on Host can
-// register them within its budget.
-type Mapper struct{ Host *rdma.Host }
-
-// Map implements [buffer.Mapper].
-func (m Mapper) Map(n int) (buffer.Mapping, error) {
-	memory, err := m.Host.Map(n)
+// pin registers part's mapping with the device. The error may be [card.ErrNotYet].
+func (l *Link) pin(part buffer.Part) (*rdma.Pin, error) {
+	registered, err := l.registrar.pin(part)
 	if err != nil {
-		return nil, err
+		l.refused(card.Keys, err)
 	}
-	return memory, nil
+	return registered, err
 }
 
-// Adopt implements [buffer.Mapper].
-func (m Mapper) Adopt(bytes []byte, readOnly bool) buffer.Mapping {
-	return m.Host.Adopt(bytes, readOnly)
-}
-
-// pin registers part's mapping with the device. It returns nil where that cannot be done.
-func (l *Link) pin(part buffer.Part) *rdma.Pin {
-	memory, ok := part.Mapping().(*rdma.Memory)
-	if !ok {
-		return nil
+func (l *Link) refused(feature card.Feature, err error) {
+	if !errors.Is(err, card.ErrNotYet) {
+		l.degraded(feature, err)
 	}
-	registered, err := l.qp.Pin(memory)
-	if err != nil {
-		l.keyRefused(err)
-	}
-	return registered
 }
-
-func (l *Link) keyRefused(err error) { l.degraded(card.Keys, err) }
 
 // Keys implements [link.RemoteMemory].
-func (l *Link) Keys() *buffer.Keys { return &l.loans.keys }
+func (l *Link) Keys() *buffer.Keys { return &l.registrar.keys }
 
-// CanPin implements [link.RemoteMemory]. The registration lasts a second or two.
+// Register implements [link.RemoteMemory]. The registration lasts a while by itself.
 // Holding it would keep a removed device open for as long as the peer takes to answer.
-func (l *Link) CanPin(part buffer.Part) bool {
-	registered := l.pin(part)
-	if registered != nil {
+func (l *Link) Register(part buffer.Part) error {
+	if part.Mapping() == nil {
+		return card.ErrGoMemory // It is the library's own, and too short to be missed.
+	}
+	registered, err := l.pin(part)
+	if err == nil {
 		registered.Release()
 	}
-	return registered != nil
+	return err
 }
 
 // CanOpen implements [link.RemoteMemory].
 func (l *Link) CanOpen() bool { return l.state == running && l.sends.mayBind() }
 
 // OpenForMessage implements [link.RemoteMemory].
-func (l *Link) OpenForMessage(part buffer.Part, size int) *buffer.Key {
-	key, fresh := l.loans.keys.ForMessage(part)
-	if key == nil {
-		return nil
+func (l *Link) OpenForMessage(part buffer.Part, size int) (*buffer.Key, error) {
+	key, fresh, err := l.registrar.keys.ForMessage(part)
+	if err != nil {
+		l.refused(card.Keys, err)
+		return nil, err
 	}
-	l.loans.keysKept, l.loans.used = true, true
+	l.registrar.keptKeys, l.loans.used = true, true
 	if fresh {
 		clear(part.Bytes[:size]) // A peer that only claims to write must not pass off what was there.
 		l.bind(key.Target.(*rdma.Target), key)
 	}
-	return key
+	return key, nil
+}
+
+// KeyBits implements [link.RemoteMemory].
+func (l *Link) KeyBits(part buffer.Part) int {
+	memory, ok := part.Mapping().(*rdma.Memory)
+	if !ok {
+		return 0
+	}
+	return hooks.KeyBits(l.qp, memory, len(part.Bytes))
 }
 
 // OpenForWindow implements [link.RemoteMemory].
-func (l *Link) OpenForWindow(part buffer.Part, read, write bool) *buffer.Key {
-	key := l.loans.keys.ForWindow(part, read, write)
-	if key != nil {
+func (l *Link) OpenForWindow(part buffer.Part, g card.Grant) (*buffer.Key, error) {
+	key, err := l.registrar.keys.ForWindow(part, g)
+	switch {
+	case err == nil:
 		l.bind(key.Target.(*rdma.Target), key)
+	case !g.Again:
+		l.refused(card.WindowKeys, err)
 	}
-	return key
-}
-
-// openTarget is the link's [buffer.Opener].
-func (l *Link) openTarget(m buffer.Mapping, bytes []byte, read, write bool) (buffer.Target, error) {
-	return asTarget(l.qp.Grant(m.(*rdma.Memory), bytes, read, write))
-}
-
-// openRelaxed is its Opener for messages.
-func (l *Link) openRelaxed(m buffer.Mapping, bytes []byte, _, _ bool) (buffer.Target, error) {
-	return asTarget(hooks.GrantRelaxed(l.qp, m.(*rdma.Memory), bytes))
-}
-
-func asTarget(target *rdma.Target, err error) (buffer.Target, error) {
-	if err != nil {
-		return nil, err
-	}
-	return target, nil
+	return key, err
 }
 
 // bind opens t to the peer. If key is not nil, it stays in use until that is done.

@@ -123,9 +123,14 @@ func (r *receives) grow(tooSmall *slot) {
 	case r.refused:
 	case r.wantLargeSlots < floorSlots:
 		r.wantLargeSlots = floorSlots
-	case r.wantLargeSlots < r.depth && tooSmall.loan != nil && !r.qp.Host().Pressed():
+	case r.wantLargeSlots < r.depth && tooSmall.loan != nil && !r.pressed():
 		r.wantLargeSlots = min(2*r.wantLargeSlots, r.depth)
 	}
+}
+
+func (r *receives) pressed() bool {
+	loans, _ := hooks.Pressure(r.qp.Host())
+	return loans
 }
 
 // borrow adds a large slot, or else settles for those that there are.

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/simdev"
@@ -243,7 +244,19 @@ func (e *end) announce(key *buffer.Key) buffer.Remote {
 // expose opens a copy of p to the peer's device.
 func (e *end) expose(p []byte) ([]byte, buffer.Remote) {
 	part := e.newPart(p)
-	return part.Bytes, e.announce(e.OpenForWindow(part, true, true))
+	return part.Bytes, e.announce(e.windowKey(part))
+}
+
+func (e *end) windowKey(part buffer.Part) *buffer.Key {
+	key, err := e.OpenForWindow(part, card.Grant{Read: true, Write: true})
+	require.NoError(e.t, err)
+	return key
+}
+
+func (e *end) messageKey(part buffer.Part, size int) *buffer.Key {
+	key, err := e.OpenForMessage(part, size)
+	require.NoError(e.t, err)
+	return key
 }
 
 // retained reports whether anybody but the test holds part.

@@ -31,7 +31,7 @@ func (l *Link) Destroy() {
 		return
 	}
 	l.loans.closeStaging()
-	l.loans.keys.RevokeAll()
+	l.registrar.keys.RevokeAll()
 	l.qp.Close()
 }
 
@@ -43,6 +43,7 @@ func (l *Link) Release() {
 	}
 	l.sends.retire(l.sends.posted)
 	l.transfers.release()
+	l.registrar.close()
 	l.receives.release()
 	l.floor.Release()
 }

@@ -104,7 +104,7 @@ func TestEveryKindOfFailureIsMarked(t *testing.T) {
 		"a frame is refused": {happen: func(a *end) { a.sim.Fail("Post", nil, 1); a.SendAtOnce([]byte("x")) }},
 		"a bind is refused": {happen: func(a *end) {
 			a.sim.Fail("Bind Window", nil, 1)
-			a.OpenForWindow(a.newPart([]byte(".")), true, true).Done()
+			a.windowKey(a.newPart([]byte("."))).Done()
 		}},
 		"a poll fails":          {happen: func(a *end) { send(a.peer); a.sim.Fail("Poll", syscall.EIO, 1); a.poll() }},
 		"a request fails":       {happen: func(a *end) { a.fabric.BreakAfter(1); send(a); a.Wait(); a.Process(false) }},

@@ -1,9 +1,11 @@
 package rc
 
 import (
+	"errors"
 	"unsafe"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/rdma"
 )
@@ -120,15 +122,15 @@ func (ts *transfers) release() {
 func (l *Link) NeedsFence() bool { return l.sends.iwarp }
 
 // Lease implements [link.RemoteMemory].
-func (l *Link) Lease(part buffer.Part, size int, read bool) buffer.Lease {
+func (l *Link) Lease(part buffer.Part, size int, read bool) (_ buffer.Lease, ready bool) {
 	// A few bytes are copied sooner than pinned. On iWARP the destination of a READ
 	// needs remote-write rights, which only the bounce ring has.
 	if size <= rdma.FloorSize || read && l.sends.iwarp {
-		return nil
+		return nil, true
 	}
-	pin := l.pin(part)
-	if pin == nil {
-		return nil
+	pin, err := l.pin(part)
+	if err != nil {
+		return nil, !errors.Is(err, card.ErrNotYet)
 	}
 	ts := &l.transfers
 	var le *lease
@@ -140,7 +142,7 @@ func (l *Link) Lease(part buffer.Part, size int, read bool) buffer.Lease {
 	_, firstKey := pin.Locate(part.Bytes[:1])
 	_, lastKey := pin.Locate(part.Bytes[len(part.Bytes)-1:])
 	*le = lease{home: ts, part: part.Retain(), pin: pin, refs: 1, lkey: firstKey, oneKey: firstKey == lastKey}
-	return le
+	return le, true
 }
 
 // Room implements [link.RemoteMemory].

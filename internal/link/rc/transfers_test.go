@@ -26,7 +26,7 @@ func (e *end) Get(from buffer.Remote, p []byte, part buffer.Part) (n int, ok boo
 func (e *end) startChain(read bool, local []byte, part buffer.Part, runs ...buffer.Run) (n int, ok bool) {
 	c := buffer.Chain{Read: read, Local: local, Runs: runs}
 	if part.Valid() {
-		c.Lease = e.Lease(part, len(local), read)
+		c.Lease, _ = e.Lease(part, len(local), read)
 	}
 	if c.Lease != nil {
 		defer c.Lease.Release()

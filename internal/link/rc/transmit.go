@@ -1,8 +1,11 @@
 package rc
 
 import (
+	"errors"
+
 	"github.com/verbline/verbline/eager"
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
@@ -147,8 +150,11 @@ func (l *Link) draftPayload() draft {
 	switch c, from := out.Next(); c.Route() {
 	case stream.Direct:
 		part, place := c.Place()
-		if registered := l.pin(part); registered != nil {
+		switch registered, err := l.pin(part); {
+		case err == nil:
 			return l.draftDirect(c, from, registered, place)
+		case errors.Is(err, card.ErrNotYet):
+			return draft{}
 		}
 		c.Unplace()
 		l.conn.Counters.Copied += int64(len(c.Data) - from)

@@ -149,7 +149,7 @@ func TestPlacedBytesGoFromBufferToBuffer(t *testing.T) {
 		b.stream.Consumer = consumer
 		data := pattern(maxWrite + 5)
 		from, to := a.newPart(data), b.newPart(make([]byte, len(data)))
-		place := b.announce(b.OpenForMessage(to, len(data)))
+		place := b.announce(b.messageKey(to, len(data)))
 
 		a.write([]byte("before "))
 		a.stream.Out.AppendPart(from, place, true)
@@ -169,7 +169,7 @@ func TestBufferThatCannotBePinnedGoesAsPayload(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, b *end) {
 		part := a.newPart(pattern(1000))
 		a.refuseRegistrations()
-		assert.False(t, a.CanPin(part))
+		assert.Error(t, a.Register(part))
 		a.stream.Out.AppendPart(part, buffer.Remote{}, true)
 		a.settle()
 		b.wantRead(part.Bytes)
