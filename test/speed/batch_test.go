@@ -51,7 +51,7 @@ func gathered(count, size int) []conn.Segment {
 // BenchmarkBatchOwnWork moves segments of 64 B, none of which merge, on simulated devices
 // whose send queues have 21 and 32 entries. The library's own work is the difference from "bare".
 func BenchmarkBatchOwnWork(b *testing.B) {
-	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE()} {
+	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.BnxtRE()} {
 		for _, batch := range rig.Batches {
 			for _, count := range []int{100, 1000, 10_000, 100_000} {
 				name := fmt.Sprintf("%s/%s/%d/", profile.Name, batch.Name, count)
