@@ -144,7 +144,7 @@ func (l *Link) frameArrived(sl *slot, size int) (payload []byte, err error) {
 	l.counts.FramesArrived++
 	if h.Flags.Has(wire.MoreWaiting) {
 		l.loans.used = true
-		l.receives.grow(sl)
+		l.receives.grow(sl.loan != nil)
 	} else if n > frameSize-wire.HeaderSize {
 		l.loans.used = true
 	}

@@ -117,13 +117,13 @@ func (r *receives) replenish() {
 }
 
 // grow answers a peer that had more to send than fitted in a slot.
-func (r *receives) grow(tooSmall *slot) {
+func (r *receives) grow(wasLarge bool) {
 	r.replenishDue = true
 	switch {
 	case r.refused:
 	case r.wantLargeSlots < floorSlots:
 		r.wantLargeSlots = floorSlots
-	case r.wantLargeSlots < r.depth && tooSmall.loan != nil && !r.pressed():
+	case r.wantLargeSlots < r.depth && wasLarge && !r.pressed():
 		r.wantLargeSlots = min(2*r.wantLargeSlots, r.depth)
 	}
 }

@@ -208,7 +208,14 @@ func (l *Link) draftDirect(c *stream.Chunk, from int, registered *rdma.Pin, plac
 	send.Addr, send.LKey = registered.Locate(c.Data[from:])
 	l.writeChunk(send, place.Plus(from), request{source: c, pin: registered})
 	l.conn.Counters.Direct.Add(n)
-	return l.sends.draftCount(wire.OpPlaced, uint64(n))
+
+	d := l.sends.draftCount(wire.OpPlaced, uint64(n))
+	if l.stalled {
+		// The floor's credits carry one body at a time, and as few of the peer's answers to offers.
+		d.moreWaiting, l.loans.used = true, true
+		l.receives.grow(l.receives.largeSlots > 0)
+	}
+	return d
 }
 
 func (l *Link) writeChunk(send rdma.Send, to buffer.Remote, r request) {
