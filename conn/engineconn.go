@@ -155,13 +155,15 @@ func (s *engineConn) Close() error {
 	return opError(s, "close", err)
 }
 
-// flush gives one-sided operations a second, since a FIN would overtake them.
+// flush gives one-sided operations a second, since a FIN would overtake them. Bodies that
+// are about to be given a place share that second.
 func (s *engineConn) flush() error {
 	if !s.messages {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
+	defer s.engine.Messages.AwaitPlaces(ctx)
 	return s.engine.Messages.Flush(ctx)
 }
 

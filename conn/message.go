@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"runtime"
+	"sync"
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/engine"
@@ -21,11 +22,12 @@ const MaxHeader = 1024
 // [*net.OpError], except for [io.EOF].
 //
 // The garbage collector closes a MessageConn once the application holds neither it nor
-// any of its windows.
+// any of its windows, unless [MessageConn.Done] has been called.
 type MessageConn struct {
 	user               *userConn // It closes s when it is dropped.
 	s                  *engineConn
 	sending, receiving contextMutex
+	watched            sync.Once
 }
 
 func newMessageConn(c net.Conn, err error) (*MessageConn, error) {
@@ -33,7 +35,7 @@ func newMessageConn(c net.Conn, err error) (*MessageConn, error) {
 		return nil, err
 	}
 	user := c.(*userConn)
-	return &MessageConn{user: user, s: user.connection.(*engineConn), sending: make(contextMutex, 1), receiving: make(contextMutex, 1)}, nil
+	return &MessageConn{user: user, s: user.connection.(*engineConn), sending: newContextMutex(), receiving: newContextMutex()}, nil
 }
 
 // opError wraps the error that a call ends with, and keeps c alive until then.
@@ -51,25 +53,6 @@ func (c *MessageConn) describe(op string, err error) error {
 	}
 	return opError(c.s, op, err)
 }
-
-// A contextMutex is a mutex whose waiters give up when their context ends.
-type contextMutex chan struct{}
-
-func (m contextMutex) lock(ctx context.Context) error {
-	select {
-	case m <- struct{}{}:
-		return nil
-	default:
-	}
-	select {
-	case m <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (m contextMutex) unlock() { <-m }
 
 // A Message is one message for [MessageConn.SendBatch].
 type Message struct {
@@ -95,15 +78,24 @@ func sizeOf(parts [][]byte) (n int) {
 // Send copies the parts, so the caller may reuse them on return. A nil error means
 // that the message was queued, not that the peer has received it.
 func (c *MessageConn) Send(ctx context.Context, parts ...[]byte) error {
-	m := message.Outgoing{Size: sizeOf(parts)}
+	return c.SendWithHeader(ctx, nil, parts...)
+}
+
+// SendWithHeader is [MessageConn.Send] with a header of up to [MaxHeader] bytes, which it
+// copies too.
+func (c *MessageConn) SendWithHeader(ctx context.Context, header []byte, parts ...[]byte) error {
+	m := message.Outgoing{Header: header, Size: sizeOf(parts)}
 	return c.opError("send", c.send(ctx, &m, parts))
 }
 
 // SendBuffer sends body as one message, and takes it over unless it fails. The
-// memory must not change until the connection is done with it; see [Buffer.Wait].
+// memory must not change until the connection is done with it; see [Buffer.Wait]
+// and [Buffer.Section].
 //
 // On RDMA a body above the eager limit waits for the peer to choose where it goes.
-// If that is a Buffer too, no processor copies it.
+// If that is a Buffer too, no processor copies it. Other sends go on meanwhile. In a run
+// of such bodies that the peer keeps receiving, the call returns without waiting, while
+// no more than 8 MiB of them are behind.
 func (c *MessageConn) SendBuffer(ctx context.Context, header []byte, body Buffer) error {
 	return c.opError("send", body.passTo(false, func(part buffer.Part) error {
 		return c.send(ctx, &message.Outgoing{Header: header, Part: part, Size: len(part.Bytes)}, nil)
@@ -120,8 +112,12 @@ func (c *MessageConn) send(ctx context.Context, m *message.Outgoing, parts [][]b
 	if err := c.sending.lock(ctx); err != nil {
 		return err
 	}
-	defer c.sending.unlock()
-	return c.s.engine.Messages.Send(ctx, m, parts, false)
+	err := c.s.engine.Messages.Send(ctx, m, parts, false)
+	c.sending.unlock()
+	if m.Offer != nil {
+		return c.s.engine.Messages.AwaitOffer(ctx, m.Offer)
+	}
+	return err
 }
 
 // SendBatch is [MessageConn.Send] for several messages, with none of another
@@ -173,6 +169,20 @@ func (c *MessageConn) Receive(ctx context.Context) (Buffer, error) { return c.Re
 // still the next, and p may have changed.
 func (c *MessageConn) ReceiveInto(ctx context.Context, p []byte) (int, error) {
 	return c.ReceiveFunc(ctx, func([]byte, int) []byte { return p })
+}
+
+// ReceiveWithHeader is [MessageConn.ReceiveInto] that also returns the message's header. It
+// copies that to the start of header, or to a new slice if header's capacity is too small.
+//
+// With a [*ShortBufferError] it returns the header too, so the caller can tell what to do
+// with the message: receive it in another way, or call [MessageConn.Discard].
+func (c *MessageConn) ReceiveWithHeader(ctx context.Context, header, p []byte) (_ []byte, size int, err error) {
+	header = header[:0]
+	size, err = c.ReceiveFunc(ctx, func(arrived []byte, _ int) []byte {
+		header = append(header[:0], arrived...)
+		return p
+	})
+	return header, size, err
 }
 
 // ReceiveFunc is [MessageConn.ReceiveInto] with a slice that is chosen once the
@@ -243,6 +253,68 @@ func (c *MessageConn) receive(ctx context.Context, choose engine.Chooser) (size 
 		return 0, part, readError(c.s, "receive", err)
 	}
 	return size, part, nil
+}
+
+// Discard drops the next message, and waits for one as a receive does. The body takes no
+// memory, and one that is still waiting for a place is not transferred. To the sender the
+// message was received.
+//
+// If ctx ends once the message has begun to go, Discard returns nil, and the rest is dropped
+// as it comes.
+//
+// After a receive that saw a message and failed, Discard drops that message and no other,
+// even if the sender has given up on it since.
+func (c *MessageConn) Discard(ctx context.Context) error {
+	if err := c.checkCall(ctx); err != nil {
+		return c.opError("discard", err)
+	}
+	err := c.receiving.lock(ctx)
+	if err == nil {
+		defer c.receiving.unlock()
+		err = c.s.engine.Messages.Discard(ctx)
+	}
+	runtime.KeepAlive(c)
+	return readError(c.s, "discard", err)
+}
+
+// CloseWrite says that this side has sent its last message: the peer's receives return
+// [io.EOF] after that one. Later sends fail, and so does one that is still waiting.
+// Receiving goes on, and so do windows and one-sided operations in both directions.
+// CloseWrite does not wait, and Close must still be called.
+//
+// A peer of release 1 cannot be told this. The error then matches [errors.ErrUnsupported],
+// and the connection stays as it was.
+func (c *MessageConn) CloseWrite() error {
+	if c.isZero() {
+		return c.opError("close", errZeroMessageConn)
+	}
+	return c.opError("close", c.s.engine.Messages.CloseWrite())
+}
+
+// Done returns a channel that is closed when the connection ends: either side has called
+// Close, or it has failed. CloseWrite and a failover do not end it. Messages that had
+// arrived can still be received, and Close must still be called.
+//
+// From the first call until the connection ends, the garbage collector leaves it open, since
+// a goroutine that waits on the channel may have no other use for c.
+func (c *MessageConn) Done() <-chan struct{} {
+	if c.isZero() {
+		ended := make(chan struct{})
+		close(ended)
+		return ended
+	}
+	c.watched.Do(func() { context.AfterFunc(c.s.ctx, func() { runtime.KeepAlive(c) }) })
+	return c.s.engine.Messages.Done()
+}
+
+// Err returns nil until [MessageConn.Done] is closed, and from then on why it was: [io.EOF]
+// if the peer closed the connection, an error that matches [net.ErrClosed] if this side did,
+// or else the failure.
+func (c *MessageConn) Err() error {
+	if c.isZero() {
+		return c.opError("wait", errZeroMessageConn)
+	}
+	return readError(c.s, "wait", c.s.engine.Messages.Err())
 }
 
 // Close waits up to a second for one-sided operations, and then closes as a stream

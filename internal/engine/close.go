@@ -40,6 +40,8 @@ func (e *Engine) Close() error {
 	e.stream.Close()
 	if e.Bytes != nil {
 		e.Bytes.clearDeadlines()
+	} else {
+		e.Messages.announceEnd()
 	}
 	e.awaitDelivery()
 	if e.Messages != nil {
@@ -47,7 +49,7 @@ func (e *Engine) Close() error {
 		e.Messages.rma.Target.CloseAll()
 	}
 
-	switch n := e.stream.Out.Unacked(); {
+	switch n := e.undelivered(); {
 	case n == 0 || end.PeerClosed() || end.Entrusted():
 		return nil
 	case end.Ended():
@@ -55,6 +57,14 @@ func (e *Engine) Close() error {
 	default:
 		return fmt.Errorf("%d bytes have not arrived yet: %w", n, os.ErrDeadlineExceeded)
 	}
+}
+
+// undelivered counts the bytes that calls have sent, and the peer is not known to hold.
+func (e *Engine) undelivered() uint64 {
+	if e.Messages == nil {
+		return e.stream.Out.Unacked()
+	}
+	return e.stream.Out.Unacked() + uint64(e.Messages.offers.Owed())
 }
 
 // awaitDelivery waits until the program could exit and lose nothing.
@@ -101,6 +111,9 @@ func (e *Engine) streamEnded() {
 		e.timer.Stop()
 	}
 	e.contexts.clear()
+	if e.Messages != nil {
+		e.Messages.announceEnd()
+	}
 	e.act(e.path.End(e.stream.End.Closed() || e.stream.End.PeerClosed()))
 	if e.polled == nil {
 		e.stream.Drained()

@@ -1,11 +1,15 @@
 package engine
 
-import "time"
+import (
+	"time"
+
+	"github.com/verbline/verbline/internal/due"
+)
 
 // A deadline is a flag that a timer sets, so that calls need not read the clock.
 type deadline struct {
 	passed bool
-	waiter *waiter // It is woken when the deadline passes.
+	waiter due.Caller // It is woken when the deadline passes.
 	at     time.Time
 	timer  *time.Timer
 }

@@ -36,10 +36,15 @@ const (
 	appRevoke
 	appOperate
 	appEnd
+	appDiscard
+	appEndMessages
 	itemActions
 )
 
 const windowSize = 8 << 10
+
+// oneOffer is the bit of a script's set-up that makes the peer lack queued offers.
+const oneOffer = 0x80
 
 func itemStep(tag wire.Tag, mode, size byte) step { return step{sendItem, byte(tag) | mode<<4, size} }
 
@@ -56,6 +61,9 @@ type itemPlayer struct {
 	memory buffer.Part // a window lies in each of its odd parts: one to read, one for anything
 	ownID  uint64      // the peer's newest window
 
+	ownBegins uint64
+	offers    []uint64 // These Begins of the peer's made queued offers, which it has not settled.
+
 	// From the engine's items.
 	window, revoked, begins, spent uint64
 	results                        []int
@@ -64,7 +72,11 @@ type itemPlayer struct {
 func playItems(t *testing.T, setup byte, steps []byte, check func(*itemPlayer)) {
 	synctest.Test(t, func(t *testing.T) {
 		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE()}[setup%2]
-		p := &itemPlayer{peer: newPeerWith(t, wire.Supported, profile, false, true, false)}
+		features := wire.Supported
+		if setup&oneOffer != 0 {
+			features &^= wire.QueuedOffers
+		}
+		p := &itemPlayer{peer: newPeerWith(t, features, profile, false, true, false)}
 		p.memory = must(p.pool.Get(5 * windowSize))
 		defer p.memory.Release()
 		copy(p.memory.Bytes, stream)
@@ -99,7 +111,7 @@ func (p *itemPlayer) do(s step) {
 		p.flush()
 	case claimPlaced:
 		// A head of a body, and then word that the bytes were written in place.
-		p.toSend.Write((&wire.Item{Tag: wire.Body, Payload: s.size() + int(s[3])}).Append(nil))
+		p.toSend.Write((&wire.Item{Tag: wire.Body, Mode: s[1] % 2, Payload: s.size() + int(s[3])}).Append(nil))
 		if p.flush(); !p.onSocket {
 			p.post(rdma.Send{Op: rdma.OpSend}, p.frame(wire.OpPlaced, s.size()+int(s[4])))
 			p.sent += uint64(s.size() + int(s[4]))
@@ -118,9 +130,13 @@ func (p *itemPlayer) do(s step) {
 	case idle:
 		p.catchUp(time.Duration(s[2]) * 10 * time.Millisecond)
 	default:
-		if window := p.window; !p.busy[action].Swap(true) {
+		busy := &p.busy[action]
+		if action == appDiscard {
+			busy = &p.busy[appReceive] // The engine takes one of the two at a time.
+		}
+		if window := p.window; !busy.Swap(true) {
 			p.calls.Go(func() {
-				defer p.busy[action].Store(false)
+				defer busy.Store(false)
 				ctx, cancel := context.WithTimeout(context.Background(), time.Second>>(s[3]%16))
 				defer cancel()
 				if p.call(ctx, action, s, window) == nil {
@@ -140,6 +156,14 @@ func (p *itemPlayer) item(tag wire.Tag, mode uint8, n int) wire.Item {
 		it.Payload, it.Aux = n, uint16(n%3)
 	case wire.Begin:
 		it.Args[0], it.Payload = uint64(n), n%3
+		if p.ownBegins++; mode == wire.Queued {
+			p.offers = append(p.offers, p.ownBegins)
+		}
+	case wire.Settle:
+		if len(p.offers) > 0 {
+			it.Args[0], p.offers = p.offers[0], p.offers[1:]
+		}
+	case wire.End:
 	case wire.Body:
 		it.Payload = n
 	case wire.Room:
@@ -253,7 +277,15 @@ func (p *itemPlayer) call(ctx context.Context, action byte, s step, window uint6
 		if s[1]%2 == 0 {
 			return p.engine.Messages.Send(ctx, &message.Outgoing{Size: s.size()}, [][]byte{part.Bytes}, false)
 		}
-		return p.engine.Messages.Send(ctx, &message.Outgoing{Part: part, Size: s.size()}, nil, false)
+		out := &message.Outgoing{Part: part, Size: s.size()}
+		if err := p.engine.Messages.Send(ctx, out, nil, false); out.Offer == nil {
+			return err
+		}
+		return p.engine.Messages.AwaitOffer(ctx, out.Offer)
+	case appDiscard:
+		return p.engine.Messages.Discard(ctx)
+	case appEndMessages:
+		return p.engine.Messages.CloseWrite()
 	case appExpose:
 		at, rights := 1, wire.MayRead
 		if s[1]%2 == 1 {
@@ -308,6 +340,12 @@ var itemScripts = [][]step{
 	{{appReceive, 1}, itemStep(wire.Begin, 1, 99), {beginTail}, itemStep(wire.Body, 0, 99), itemStep(wire.Whole, 0, 9), {appReceive, 2}},
 	{itemStep(wire.Open, 7, 0), {appOperate, 5, 30}, itemStep(wire.Done, 0, 0), itemStep(wire.Done, 0, 0), itemStep(wire.Key, 0, 0),
 		{appOperate, 4, 99}, {switchLinks}, {appOperate, 4, 30}, itemStep(wire.Done, 0, 0), itemStep(wire.Done, 0, 0)},
+	{itemStep(wire.Begin, wire.Queued, 99), itemStep(wire.Begin, wire.Queued, 90), itemStep(wire.Whole, 0, 9), {appReceive, 1},
+		itemStep(wire.Settle, wire.Asked, 0), {claimPlaced, wire.OfOffer, 99}, {appDiscard}, itemStep(wire.Settle, wire.Dropped, 0), {appDiscard}},
+	{itemStep(wire.Begin, wire.Queued, 30), itemStep(wire.Begin, wire.Queued, 99), itemStep(wire.Begin, wire.Queued, 40), {appReceive, 2},
+		itemStep(wire.Settle, wire.Pushed, 0), itemStep(wire.Body, wire.OfOffer, 30), {switchLinks}, itemStep(wire.Settle, wire.Withdrawn, 0),
+		itemStep(wire.End, 0, 0), itemStep(wire.Settle, wire.Forced, 0), itemStep(wire.Body, wire.OfOffer, 40), {appReceive, 0}},
+	{{appSend, 1, 99}, itemStep(wire.Place, wire.Declined, 0), {appSend, 1, 99}, {idle, 0, 20}, {appEndMessages}},
 }
 
 func TestItemScriptsAreHonest(t *testing.T) {
@@ -333,6 +371,7 @@ func FuzzItems(f *testing.F) {
 		for at, s := range steps {
 			f.Add(byte(i+at), script(slices.Replace(slices.Clone(steps), at, at+1, s.flip(byte(4*at), 0x41))...))
 		}
+		f.Add(byte(i)|oneOffer, script(steps...))
 	}
 	f.Fuzz(func(t *testing.T, setup byte, steps []byte) { playItems(t, setup, steps, nil) })
 }

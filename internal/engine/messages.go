@@ -1,16 +1,15 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"math/rand/v2"
-	"net"
+	"syscall"
 	"time"
 
-	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/message"
 	"github.com/verbline/verbline/internal/rma"
+	"github.com/verbline/verbline/internal/wire"
 )
 
 // offerFor is how long a message that would fit in the quota waits to be given a place.
@@ -22,20 +21,27 @@ type Messages struct {
 	e       *Engine
 	conn    *message.Conn
 	rma     *rma.Conn
-	offerBy deadline
+	offerBy deadline // This is for a peer that takes one offer at a time.
+	offers  queuedOffers
+	ending  ending
 }
 
 func newMessages(e *Engine, cfg message.Config) *Messages {
+	cfg.QueuesOffers = e.cfg.Features.Has(wire.QueuedOffers)
 	m := &Messages{e: e, conn: message.New(e.stream, &e.due, cfg)}
 	m.rma = rma.New(&m.conn.Writer, &e.due, rand.Uint64N(1<<63)+1)
 	m.rma.Features = e.cfg.Features
 	m.conn.Parser.Operations = m.rma
 	m.offerBy.waiter = &e.callers.writer
+	m.offers.init(e, &m.conn.Sender.Offers)
 	return m
 }
 
 // advance lets both layers start what was waiting for the link or the peer.
 func (m *Messages) advance() {
+	if !m.offers.Idle() {
+		m.offers.advance()
+	}
 	m.rma.Advance()
 	m.conn.Receiver.Advance()
 }
@@ -55,6 +61,7 @@ func (m *Messages) release() {
 	m.rma.Target.CloseAll()
 	m.rma.Initiator.FailAll(m.e.stream.End.Cause())
 	m.conn.Receiver.Detach()
+	m.offers.release()
 }
 
 // sendError returns why a call that sends must give up, or nil.
@@ -65,8 +72,18 @@ func (m *Messages) sendError(ctx context.Context) error {
 	return ctx.Err()
 }
 
+// messageError is sendError for a call that sends a message.
+func (m *Messages) messageError(ctx context.Context) error {
+	if m.conn.Sender.Ended() && !m.e.stream.End.Closed() {
+		return syscall.EPIPE
+	}
+	return m.sendError(ctx)
+}
+
 // Send sends all of out, or nothing that the peer will see. If more is true another
 // Send must follow, and out may wait for it. One goroutine at a time may call Send.
+//
+// If it leaves out.Offer set, the send goes on in [Messages.AwaitOffer].
 func (m *Messages) Send(ctx context.Context, out *message.Outgoing, body [][]byte, more bool) error {
 	m.e.mu.Lock()
 	err := m.send(ctx, out, body)
@@ -83,7 +100,7 @@ func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byt
 	e, sender := m.e, &m.conn.Sender
 	defer m.offerBy.clear()
 	for {
-		if err := m.sendError(ctx); err != nil {
+		if err := m.messageError(ctx); err != nil {
 			sender.Abandon()
 			return err
 		}
@@ -91,7 +108,7 @@ func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byt
 			sender.WithdrawOffer()
 		}
 		switch sender.Step(out, body) {
-		case message.Sent:
+		case message.Sent, message.Queued:
 			return nil
 		case message.More:
 			e.transmitAndYield()
@@ -102,86 +119,4 @@ func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byt
 			e.waitContext(ctx, &e.callers.writer)
 		}
 	}
-}
-
-// A Chooser says where a message's body goes, and hands over a reference to any Part.
-type Chooser func(header []byte, size int) (message.Destination, error)
-
-// Receive waits for the next message. It calls choose without the lock, and again if
-// the sender withdraws the message.
-//
-// On success the caller gets the reference back, cut to the size. After an error
-// the message is still the next. One goroutine at a time may call Receive.
-func (m *Messages) Receive(ctx context.Context, choose Chooser) (size int, _ buffer.Part, _ error) {
-	for {
-		header, size, err := m.awaitHeader(ctx)
-		if err != nil {
-			return 0, buffer.Part{}, err
-		}
-		dst, err := choose(header, size)
-		if err != nil {
-			return 0, buffer.Part{}, err
-		}
-		received, err := m.awaitBody(ctx, &dst)
-		switch {
-		case received && dst.Part.Valid():
-			return size, dst.Part.Cut(0, size), nil
-		case received:
-			return size, buffer.Part{}, nil
-		}
-		dst.Part.Release()
-		if err != nil {
-			return 0, buffer.Part{}, err
-		}
-	}
-}
-
-// awaitHeader takes the lock, and returns the start of the oldest message.
-func (m *Messages) awaitHeader(ctx context.Context) (header []byte, size int, err error) {
-	e := m.e
-	e.mu.Lock()
-	defer e.unlock()
-	for {
-		if e.stream.End.Closed() {
-			return nil, 0, net.ErrClosed
-		}
-		if err := ctx.Err(); err != nil {
-			return nil, 0, err
-		}
-		if header, size, ok := m.conn.Receiver.Header(); ok {
-			return header, size, nil
-		}
-		if err := e.stream.EndOfInput(); err != nil {
-			return nil, 0, err
-		}
-		e.waitContext(ctx, &e.callers.reader)
-	}
-}
-
-// awaitBody takes the lock. It reports false if the message was withdrawn, or on an error.
-func (m *Messages) awaitBody(ctx context.Context, dst *message.Destination) (received bool, err error) {
-	e, receiver := m.e, &m.conn.Receiver
-	e.mu.Lock()
-	defer e.unlock()
-	if e.stream.End.Closed() {
-		return false, net.ErrClosed
-	}
-	if err := receiver.Prepare(dst); err != nil {
-		return false, err
-	}
-	for err == nil {
-		if status := receiver.Step(dst); status != message.Incomplete {
-			return status == message.Received, nil
-		}
-		// At the end of the stream, a message that is incomplete was never sent.
-		err = cmp.Or(e.stream.EndOfInput(), ctx.Err())
-		if err == nil {
-			e.waitContext(ctx, &e.callers.reader)
-		}
-		if e.stream.End.Closed() {
-			err = net.ErrClosed
-		}
-	}
-	receiver.GiveUp(dst)
-	return false, err
 }

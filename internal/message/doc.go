@@ -7,8 +7,9 @@
 //   - The [Writer] appends items, for this package and for package rma.
 //   - The [Parser] is the stream's consumer. It takes items in as they arrive, and
 //     passes those of one-sided operations on.
-//   - The [Sender] sends one message at a time, and the [Receiver] holds those that
-//     have not been received.
+//   - The [Sender] begins one message at a time, and its [Offers] keep the bodies that
+//     wait for a place.
+//   - The [Receiver] holds the messages that have not been received.
 //
 // Only messages wait for the application, under a quota of their own, so one-sided
 // operations pass messages that nobody receives.

@@ -19,14 +19,34 @@ const (
 )
 
 // An incoming message has begun to arrive, and has not been received. Its bytes
-// are in the inbox. Only the newest can be incomplete.
+// are in the inbox. Only the newest can be incomplete. A queued offer counts here
+// as a message with no body.
 type incoming struct {
 	header, size int
 	arrived      int // This counts bytes of both.
 	body         bodyState
+	place        *place // It is set for a queued offer.
 }
 
 func (m *incoming) complete() bool { return m.arrived == m.header+m.size }
+
+// outcome says how far the sender has got with m, queued or not.
+func (m *incoming) outcome() ReceiveStatus {
+	switch {
+	case m.body == withdrawn || m.place != nil && m.place.state == cancelled:
+		return Withdrawn
+	case m.complete() && (m.place == nil || m.place.state == filled):
+		return Received
+	}
+	return Incomplete
+}
+
+func (m *incoming) bodySize() int {
+	if m.place != nil {
+		return m.place.size
+	}
+	return m.size
+}
 
 // arriving returns the message that is neither complete nor withdrawn, or nil.
 func (r *Receiver) arriving() *incoming {
@@ -65,6 +85,8 @@ func (r *Receiver) began(header int, size uint64, bytes int) error {
 	switch {
 	case r.arriving() != nil:
 		return errors.New("a message in the middle of another")
+	case r.ended:
+		return errors.New("a message after its last")
 	case size > uint64(r.conn.MaxMessage):
 		return fmt.Errorf("a message of %d bytes, over the limit of %d", size, r.conn.MaxMessage)
 	}
@@ -88,10 +110,26 @@ func (r *Receiver) beginArrived(it *wire.Item, header []byte) error {
 		return err
 	}
 	r.begins++
-	if it.Mode == wire.Offered && it.Args[0] > 0 {
-		r.queue.Back().body = offered
+	switch m := r.queue.Back(); {
+	case it.Mode == wire.Offered && m.size > 0:
+		m.body = offered
+	case it.Mode == wire.Queued:
+		p, err := r.places.offered(r.begins, m.size)
+		if err != nil {
+			return err
+		}
+		m.size, m.place = 0, p
 	}
 	r.bytesArrived(header)
+	return nil
+}
+
+func (r *Receiver) endArrived() error {
+	if !r.conn.QueuesOffers || r.ended || r.arriving() != nil {
+		return errors.New("the end of its messages, out of turn")
+	}
+	r.ended = true
+	r.conn.due.Mark(due.WakeReader)
 	return nil
 }
 
@@ -120,9 +158,12 @@ func (r *Receiver) abortArrived() error {
 // bytesArrived takes in payload of the newest message.
 func (r *Receiver) bytesArrived(p []byte) {
 	m := r.queue.Back()
-	r.conn.Copied += int64(max(m.arrived+len(p)-max(m.arrived, m.header), 0))
+	n := len(p)
+	if r.front.state != dropping || r.queue.Len() > 1 {
+		r.conn.Copied += int64(max(m.arrived+len(p)-max(m.arrived, m.header), 0))
+		n = r.inbox.Hand(p)
+	}
 	r.advance(m, len(p))
-	n := r.inbox.Hand(p)
 	r.front.taken += n
 	if m.body != placed {
 		r.free(n)

@@ -32,6 +32,9 @@ type Config struct {
 	Pool       *buffer.Pool
 	MaxMessage int // This is the longest body that may arrive.
 	EagerLimit int
+
+	// QueuesOffers says that both ends have [wire.QueuedOffers].
+	QueuesOffers bool
 }
 
 // A Conn is both directions of one connection's messages.
@@ -61,6 +64,7 @@ type shared struct {
 func New(s *stream.Stream, work *due.Set, cfg Config) *Conn {
 	c := &Conn{shared: shared{Config: cfg, Writer: Writer{s}, stream: s, due: work}}
 	c.Sender.conn, c.Receiver.conn = &c.shared, &c.shared
+	c.Sender.Offers.sender, c.Receiver.places.receiver = &c.Sender, &c.Receiver
 	c.Parser = Parser{stream: s, sender: &c.Sender, receiver: &c.Receiver}
 	s.Consumer = &c.Parser
 	return c
@@ -75,6 +79,13 @@ func (c *shared) keys() *buffer.Keys {
 		return nil
 	}
 	return c.device.Keys()
+}
+
+// placeIn returns the place that an answer names, and whether the device can write there.
+// A place dies with its link.
+func (c *shared) placeIn(answer *wire.Item) (_ buffer.Remote, ok bool) {
+	place := buffer.Remote{Addr: answer.Args[1], Key: uint32(answer.Args[2])}
+	return place, answer.Mode == wire.Taken && c.device != nil && answer.Aux == c.epoch
 }
 
 // A Writer appends items to a stream.

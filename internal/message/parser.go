@@ -57,7 +57,11 @@ func (r *Parser) Consume(p []byte, _ bool) (left []byte) {
 
 // ConsumePlaced implements [stream.Consumer].
 func (r *Parser) ConsumePlaced(n int) error {
-	if r.item.Tag != wire.Body || n == 0 || n > r.left || !r.receiver.placedArrived(n) {
+	arrived := r.receiver.placedArrived
+	if r.inOffersBody() {
+		arrived = r.receiver.places.placedArrived
+	}
+	if r.item.Tag != wire.Body || n == 0 || n > r.left || !arrived(n) {
 		return fmt.Errorf("word of %d bytes in a place that was not given", n)
 	}
 	r.left -= n
@@ -66,7 +70,12 @@ func (r *Parser) ConsumePlaced(n int) error {
 }
 
 // Close implements [stream.Consumer].
-func (r *Parser) Close() (unread bool) { return r.receiver.close() }
+func (r *Parser) Close() (unread bool) {
+	r.sender.Offers.close()
+	return r.receiver.close()
+}
+
+func (r *Parser) inOffersBody() bool { return r.item.Tag == wire.Body && r.item.Mode == wire.OfOffer }
 
 func (r *Parser) takeHead(p []byte) (int, error) {
 	n := copy(r.head[r.inHead:], p)
@@ -81,6 +90,8 @@ func (r *Parser) takeHead(p []byte) (int, error) {
 	switch {
 	case r.item.Tag == wire.Whole:
 		return n, r.receiver.wholeBegan(int(r.item.Aux), r.left)
+	case r.inOffersBody():
+		return n, r.receiver.places.bodyBegan(r.left)
 	case r.item.Tag == wire.Body:
 		return n, r.receiver.bodyBegan(r.left)
 	case r.left == 0:
@@ -93,6 +104,8 @@ func (r *Parser) takeContent(p []byte) (n int, err error) {
 	piece := p[:min(len(p), r.left)]
 	r.left -= len(piece)
 	switch {
+	case r.inOffersBody():
+		r.receiver.places.bytesArrived(piece)
 	case r.item.Tag == wire.Whole || r.item.Tag == wire.Body:
 		r.receiver.bytesArrived(piece)
 	case r.left == 0 && r.gathered == nil:
@@ -129,6 +142,10 @@ func (r *Parser) itemArrived(content []byte) error {
 		return r.receiver.beginArrived(it, payload)
 	case wire.Abort:
 		return r.receiver.abortArrived()
+	case wire.Settle:
+		return r.receiver.places.settleArrived(it)
+	case wire.End:
+		return r.receiver.endArrived()
 	case wire.Room:
 		return r.sender.roomArrived(it.Args[0])
 	case wire.Place:

@@ -39,6 +39,7 @@ type device struct {
 	full       bool
 	cannotPin  bool
 	cannotOpen bool
+	notYet     map[*byte]bool // If it is set, keys are still being made, and this has what they are for.
 }
 
 type target uint32
@@ -60,6 +61,10 @@ func (d *device) Register(buffer.Part) error {
 func (d *device) OpenForMessage(part buffer.Part, _ int) (*buffer.Key, error) {
 	if d.cannotOpen {
 		return nil, card.ErrNoRoom
+	}
+	if d.notYet != nil {
+		d.notYet[&part.Retain().Bytes[0]] = true
+		return nil, card.ErrNotYet
 	}
 	key, _, err := d.keys.ForMessage(part)
 	return key, err

@@ -22,6 +22,9 @@ type Outgoing struct {
 	Header []byte
 	Part   buffer.Part
 	Size   int // This is the size of the body.
+
+	// Offer is set by the step that returns Queued.
+	Offer *Offer
 }
 
 // A SendStatus is the result of one step of sending.
@@ -41,6 +44,10 @@ const (
 	// quota. Unless the answer comes soon, call [Sender.WithdrawOffer], so that a Send
 	// blocks no more than on TCP.
 	OfferedBriefly
+
+	// Queued means that the message has its place in the order, and the next may begin.
+	// The caller waits for its [Offer] to be committed, and ends with [Offers.Leave].
+	Queued
 )
 
 type sendState uint8
@@ -48,14 +55,17 @@ type sendState uint8
 const (
 	idle     sendState = iota // No message has begun.
 	declined                  // The same, but its offer was withdrawn, so it will be copied.
-	offering                  // A Begin awaits the peer's Place.
+	offering                  // A Begin awaits the Place of a peer that takes one offer at a time.
 	copying                   // A Begin was sent, and its body is being copied.
 )
 
-// A Sender sends one message at a time, whole or not at all.
+// A Sender begins one message at a time, and sends it whole or not at all.
 type Sender struct {
+	Offers Offers
+
 	conn  *shared
 	state sendState
+	ended bool // The application has sent its last message.
 
 	spent, regained uint64 // These count bytes of the peer's quota.
 
@@ -69,21 +79,23 @@ type Sender struct {
 // Step does what it can to send m. The caller repeats it with the same arguments
 // until the message is sent, or else calls [Sender.Abandon].
 func (s *Sender) Step(m *Outgoing, body [][]byte) SendStatus {
-	switch {
-	case s.state == offering:
+	switch s.state {
+	case offering:
 		return s.followAnswer(m)
-	case s.state == copying:
+	case copying:
 		return s.copyBody(m, body)
 	}
 	switch offer, ready := s.canOffer(m); {
 	case !ready:
 		return Blocked
 	case offer:
-		return s.begin(m, offering)
-	case m.Size > maxItemBody:
-		return s.begin(m, copying)
+		return s.offer(m)
+	case m.Size <= maxItemBody:
+		return s.sendWhole(m, body)
+	case s.begin(m, 0):
+		return s.startCopying(m)
 	}
-	return s.sendWhole(m, body)
+	return Blocked
 }
 
 // Abandon gives up the message, so that the peer's application never sees it.
@@ -102,6 +114,21 @@ func (s *Sender) WithdrawOffer() {
 	}
 }
 
+// End tells the peer that no message follows, and gives up one that is under way.
+// It needs [Config.QueuesOffers].
+func (s *Sender) End() {
+	if s.ended {
+		return
+	}
+	s.Abandon()
+	s.ended = true
+	s.conn.Writer.Send(wire.Item{Tag: wire.End}, nil)
+	s.conn.due.Mark(due.WakeAll)
+}
+
+// Ended reports whether [Sender.End] has been called.
+func (s *Sender) Ended() bool { return s.ended }
+
 func (s *Sender) finish() SendStatus {
 	s.state, s.slice, s.index, s.conn.stream.Out.Coming = idle, 0, 0, 0
 	return Sent
@@ -111,7 +138,12 @@ func (s *Sender) room() int { return quota - int(s.spent-s.regained) }
 
 // spend takes n bytes of the quota, if they fit there and in the outbox.
 func (s *Sender) spend(n int) bool {
-	if out := &s.conn.stream.Out; out.Unacked() >= stream.MaxWindow {
+	out := &s.conn.stream.Out
+	unacked := int(out.Unacked())
+	if s.conn.QueuesOffers {
+		unacked = out.UnackedCopies() // The Offers bound the rest.
+	}
+	if unacked >= stream.MaxWindow {
 		out.AskAck()
 		return false
 	}
@@ -146,22 +178,28 @@ func (s *Sender) canOffer(m *Outgoing) (offer, ready bool) {
 	return err == nil, !errors.Is(err, card.ErrNotYet)
 }
 
-// begin sends the Begin of a message, and moves to the given state.
-func (s *Sender) begin(m *Outgoing, next sendState) SendStatus {
+// begin sends the Begin of a message in the given mode, and reports false if that must wait.
+func (s *Sender) begin(m *Outgoing, mode uint8) bool {
 	if !s.spend(fixedCost + len(m.Header)) {
+		return false
+	}
+	s.conn.Writer.Send(wire.Item{Tag: wire.Begin, Mode: mode, Args: [wire.MaxArgs]uint64{uint64(m.Size)}}, m.Header)
+	s.begins++
+	return true
+}
+
+func (s *Sender) offer(m *Outgoing) SendStatus {
+	if s.conn.QueuesOffers {
+		if len(s.Offers.open) == wire.MaxOffers || !s.begin(m, wire.Queued) {
+			return Blocked
+		}
+		m.Offer = s.Offers.add(s.begins, m.Part)
+		return Queued
+	}
+	if !s.begin(m, wire.Offered) {
 		return Blocked
 	}
-	it := wire.Item{Tag: wire.Begin, Args: [wire.MaxArgs]uint64{uint64(m.Size)}}
-	if next == offering {
-		it.Mode = wire.Offered
-	}
-	s.conn.Writer.Send(it, m.Header)
-	s.begins++
-	s.answer = wire.Item{}
-	if next == copying {
-		return s.startCopying(m)
-	}
-	s.state = offering
+	s.state, s.answer = offering, wire.Item{}
 	if fixedCost+len(m.Header)+m.Size <= s.room() {
 		return OfferedBriefly
 	}
@@ -215,8 +253,7 @@ func (s *Sender) followAnswer(m *Outgoing) SendStatus {
 		return s.startCopying(m)
 	}
 	c := s.conn
-	place := buffer.Remote{Addr: s.answer.Args[1], Key: uint32(s.answer.Args[2])}
-	placed := c.device != nil && s.answer.Aux == c.epoch // A place dies with its link.
+	place, placed := c.placeIn(&s.answer)
 	if !placed {
 		c.Copied += int64(m.Size)
 	}
@@ -239,7 +276,9 @@ func (s *Sender) roomArrived(total uint64) error {
 }
 
 func (s *Sender) placeArrived(it *wire.Item) {
-	if it.Args[0] == s.begins { // Otherwise the offer has been withdrawn.
+	if s.conn.QueuesOffers {
+		s.Offers.answerArrived(it)
+	} else if it.Args[0] == s.begins { // Otherwise the offer has been withdrawn.
 		s.answer = *it
 		s.conn.due.Mark(due.WakeWriter)
 	}

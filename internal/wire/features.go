@@ -24,7 +24,7 @@ const (
 )
 
 // Supported is every feature that this code has.
-const Supported = LateRDMA | MorePairs | KeySpans | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

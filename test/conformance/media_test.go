@@ -92,6 +92,8 @@ func withoutHandshake(t *testing.T, cfg conn.Config) *rig.Rig {
 		outcome := handshake.Outcome{
 			Refusal: &handshake.Refusal{Code: handshake.Incompatible, Err: errors.New("there was no handshake")},
 			Peer:    wire.Terms{Version: wire.Version, Window: handshake.ByteWindow(messages), MaxMessage: 64 * MiB},
+
+			Features: wire.QueuedOffers,
 		}
 		return outcome, outcome
 	})

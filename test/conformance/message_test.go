@@ -20,6 +20,7 @@ import (
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/internal/wire"
 )
 
 type messagePromise struct {
@@ -42,7 +43,11 @@ var messagePromises = []messagePromise{
 }
 
 func conformMessages(t *testing.T, m medium) {
-	for _, promise := range slices.Concat(messagePromises, bufferPromises, windowPromises, batchPromises) {
+	promises := append(slices.Concat(messagePromises, bufferPromises, windowPromises, batchPromises, rpcPromises), halfClosePromise)
+	if m.pins {
+		promises = append(promises, offerPromise)
+	}
+	for _, promise := range promises {
 		t.Run(promise.name, func(t *testing.T) { promise.test(rig.NewMessageRig(m.newRig(t, conn.Config{}), m.pins)) })
 	}
 }
@@ -65,6 +70,19 @@ func TestMessageConformance(t *testing.T) {
 func TestDeviceMessageConformance(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		conformMessages(t, medium{newRig: rig.Requiring(device), pins: true})
+	})
+}
+
+func TestMessageConformanceWithOneOfferAtATime(t *testing.T) {
+	media := map[string]medium{"mlx5": {newRig: rig.Simulated(simdev.MLX5()), pins: true}, "TCP": {newRig: rig.TCPOnly}}
+	onEach(t, media, func(t *testing.T, m medium) {
+		for _, promise := range slices.Concat(messagePromises, rpcPromises, []messagePromise{{"CloseWrite is refused", closeWriteIsRefused}}) {
+			t.Run(promise.name, func(t *testing.T) {
+				r := m.newRig(t, conn.Config{})
+				r.Server.Lack(wire.QueuedOffers)
+				promise.test(rig.NewMessageRig(r, m.pins))
+			})
+		}
 	})
 }
 

@@ -63,6 +63,7 @@ func inMemory(t *testing.T, cfg conn.Config) *rig.Rig {
 		assert.Zero(t, client.Failovers+server.Failovers, "failovers")
 	})
 	r = newMemoryRig(t, cfg)
+	r.features = wire.QueuedOffers
 	return r.Rig
 }
 

@@ -165,6 +165,23 @@ func TestDroppedMessageConnsAreClosed(t *testing.T) {
 	dropping(t, func(r *rig.Rig) { dropMessageConns(r, 10) })
 }
 
+func TestWaitingForDoneKeepsAMessageConnOpen(t *testing.T) {
+	r := rig.NewMessageRig(onHost(t, conn.Config{Mode: conn.TCPOnly}, rig.TCP), false)
+	var done <-chan struct{}
+	var peer *conn.MessageConn
+	leavesNothing(r.Rig, func() {
+		var watched *conn.MessageConn
+		watched, peer = r.Pair()
+		done = watched.Done()
+	}, func() {
+		collectOften()
+		require.NoError(t, peer.Err())
+		require.NoError(t, peer.Close())
+		rig.Within(t, done)
+		testbed.Eventually(t, "the collector has closed it", func() bool { runtime.GC(); return len(r.Client.Conns()) == 0 })
+	})
+}
+
 func TestDeviceDroppedConnectionsAreClosed(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		cfg := conn.Config{Device: device, Mode: conn.RequireRDMA}

@@ -55,7 +55,7 @@ func fillLink(b *rig.Bubble, size int, send, receive func() error) (share float6
 	// clock. So they are free until the steady state, which must have none.
 	link := simdev.Link{Latency: 5 * time.Microsecond, BitsPerSecond: 100e9}
 	b.Fabric.SetLink(link)
-	move(8 * MiB)
+	move(32 * MiB) // Each end needs a buffer for every body that can be under way.
 	link.RegisterBase, link.RegisterPerByte = 20*time.Microsecond, 0.06
 	b.Fabric.SetLink(link)
 
