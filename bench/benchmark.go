@@ -14,6 +14,7 @@ type Benchmark struct {
 	Summary    string // Summary says in a few words what it measures.
 	Bandwidth  bool   // Bandwidth is set if it reports MB/s rather than latency.
 	Collective bool   // Collective is set if it runs on any number of ranks.
+	Batched    bool   // Batched is set if an iteration is one GetBatch or PutBatch.
 	APIs       []API  // APIs lists what it runs on. The first is the default.
 
 	unit                int // This is the least size, and divides all others.
@@ -67,6 +68,16 @@ var benchmarks = []Benchmark{
 		prepare: get, rights: conn.MayGet,
 	},
 	{
+		Name: "put-bw", Summary: "bandwidth of writing to the peer's memory", Bandwidth: true, Batched: true, APIs: []API{Buffers},
+		unit: 1, maxSize: 4 << 20, warmup: 10, iterations: 100, window: 64, connections: 1, directions: 1,
+		prepare: putBatches, rights: conn.MayPut | conn.MayGet,
+	},
+	{
+		Name: "get-bw", Summary: "bandwidth of reading the peer's memory", Bandwidth: true, Batched: true, APIs: []API{Buffers},
+		unit: 1, maxSize: 4 << 20, warmup: 10, iterations: 100, window: 64, connections: 1, directions: 1,
+		prepare: getBatches, rights: conn.MayGet,
+	},
+	{
 		Name: "acc", Summary: "latency of adding to a vector in the peer's memory", APIs: []API{Messages},
 		unit: 8, maxSize: 4 << 20, warmup: 100, iterations: 10000, window: 1, connections: 1, directions: 1,
 		prepare: accumulate, rights: conn.MayUpdate,
@@ -106,6 +117,9 @@ var benchmarks = []Benchmark{
 // Benchmarks lists what a [Plan] can name.
 func Benchmarks() []Benchmark { return slices.Clone(benchmarks) }
 
+// notABenchmark is in every release's refusal of a name, so clients look for it.
+const notABenchmark = "is not a benchmark"
+
 func find(name string) (*Benchmark, error) {
 	var names []string
 	for i := range benchmarks {
@@ -114,5 +128,5 @@ func find(name string) (*Benchmark, error) {
 		}
 		names = append(names, benchmarks[i].Name)
 	}
-	return nil, fmt.Errorf("%q is not a benchmark: use one of %s", name, strings.Join(names, ", "))
+	return nil, fmt.Errorf("%q %s: use one of %s", name, notABenchmark, strings.Join(names, ", "))
 }

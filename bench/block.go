@@ -16,9 +16,9 @@ func plainBlock(size int) block {
 	return b
 }
 
-// registeredBlock returns room for the largest message, until the rank closes.
-func (r *rank) registeredBlock() (block, error) {
-	buffer, err := r.transport.Alloc(r.plan.MaxSize)
+// registeredBlock returns a Buffer that lasts until the rank closes.
+func (r *rank) registeredBlock(size int) (block, error) {
+	buffer, err := r.transport.Alloc(size)
 	if err != nil {
 		return block{}, err
 	}
@@ -30,6 +30,9 @@ func (r *rank) registeredBlock() (block, error) {
 // allocateBlocks gives each link its blocks. Plain ones serve every peer in turn. A
 // Buffer is not shared, as it would be registered again for each connection.
 func (r *rank) allocateBlocks() (err error) {
+	if r.benchmark.Batched {
+		return nil // Its memory is pinned later, once the transport is known.
+	}
 	for lane := range r.plan.Connections {
 		var out, in block
 		for _, lanes := range r.links {
@@ -37,11 +40,11 @@ func (r *rank) allocateBlocks() (err error) {
 			case lanes == nil:
 				continue
 			case r.plan.API == Buffers:
-				out, err = r.registeredBlock()
+				out, err = r.registeredBlock(r.plan.MaxSize)
 				if err != nil {
 					return err
 				}
-				in, err = r.registeredBlock()
+				in, err = r.registeredBlock(r.plan.MaxSize)
 				if err != nil {
 					return err
 				}

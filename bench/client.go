@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -149,6 +150,9 @@ func (c client) join(root *link, port uint16) (*start, error) {
 	})
 	defer timer.Stop()
 	m, err := root.receiveControl()
+	if strings.Contains(m.Error, notABenchmark) {
+		return nil, root.explain(fmt.Errorf("it is an older release, which has no %s: run this release of verbline there", c.plan.Benchmark))
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -7,7 +7,7 @@ import (
 )
 
 // In the one-sided benchmarks, rank 0 exposes memory and then waits in the barrier,
-// while rank 1 works on it. An iteration is one operation and a Flush.
+// while rank 1 works on it. An iteration is one operation and a Flush, or one batch.
 
 // oneSided shares the window, and returns the rank's step.
 func oneSided(r *rank) (step, error) {
@@ -25,6 +25,12 @@ func oneSided(r *rank) (step, error) {
 	if err := peer.window.UnmarshalBinary(m.Handle); err != nil {
 		return nil, peer.explain(errOutOfStep)
 	}
+	if r.benchmark.Batched {
+		r.pieces, err = r.pinnedBlock()
+		if err != nil {
+			return nil, err
+		}
+	}
 	operate := r.benchmark.prepare(r)
 	return func(size int) error {
 		if err := operate(size); err != nil || !r.ticked.Load() {
@@ -41,7 +47,11 @@ func oneSided(r *rank) (step, error) {
 const windowSeed = stride
 
 func (r *rank) expose(to *link) (err error) {
-	r.exposed, err = r.registeredBlock()
+	if r.benchmark.Batched {
+		r.exposed, err = r.pinnedBlock()
+	} else {
+		r.exposed, err = r.registeredBlock(r.plan.MaxSize)
+	}
 	if err != nil {
 		return err
 	}

@@ -48,3 +48,16 @@ func firstWrong(p []byte, word uint64) int {
 	}
 	return -1
 }
+
+// firstWrongFrom is firstWrong for bytes that were cut from the given offset of what fill left.
+func firstWrongFrom(p []byte, word uint64, offset int) int {
+	word += uint64(offset/8) * stride
+	head := min(8-offset%8, len(p))
+	if at := firstWrong(p[:head], word>>(8*(offset%8))); at >= 0 {
+		return at
+	}
+	if at := firstWrong(p[head:], word+stride); at >= 0 {
+		return head + at
+	}
+	return -1
+}

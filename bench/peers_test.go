@@ -56,10 +56,12 @@ func TestListenerTellsAnotherVersionItsOwn(t *testing.T) {
 func TestListenerRefusesPlansThatItCannotFollow(t *testing.T) {
 	r := newRig(t, onTCP, nil)
 	for plan, want := range map[string]string{
-		`{"benchmark":"gather"}`:                   `"gather" is not a benchmark`,
-		`{"benchmark":"bw","stride":8}`:            `unknown field "stride"`,
-		`{"benchmark":"bw","max_size":2000000000}`: "must not exceed 1 GiB",
-		`{"benchmark":"bw","api":"verbs"}`:         "not on RDMA",
+		`{"benchmark":"gather"}`:                     `"gather" is not a benchmark`,
+		`{"benchmark":"bw","stride":8}`:              `unknown field "stride"`,
+		`{"benchmark":"bw","max_size":2000000000}`:   "must not exceed 1 GiB",
+		`{"benchmark":"get-bw","max_size":33554432}`: "must not exceed 1 GiB",
+		`{"benchmark":"bw","scattered":true}`:        "no pieces to scatter",
+		`{"benchmark":"bw","api":"verbs"}`:           "not on RDMA",
 	} {
 		c := r.joinByHand(plan)
 		m, err := readMessage(c)

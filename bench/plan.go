@@ -57,8 +57,12 @@ type Plan struct {
 	Timeout time.Duration `json:"timeout_ns"`
 
 	// Window is OSU's "window size": the number of messages in one iteration of bw,
-	// bibw or rate. It is 64 by default.
+	// bibw or rate, or of pieces in one batch of get-bw or put-bw. It is 64 by default.
 	Window int `json:"window"`
+
+	// Scattered shuffles the pieces of a batch at both ends, so that each is a request of
+	// its own. Otherwise they lie in order, and the library merges them.
+	Scattered bool `json:"scattered,omitempty"`
 
 	// Connections is how many connections rate uses; 16 by default.
 	Connections int `json:"connections"`
@@ -84,6 +88,9 @@ const (
 	maxConnections = 10000
 )
 
+// maxPieces bounds the segments of a batch, which a client keeps in memory.
+const maxPieces = 1 << 20
+
 // WithDefaults returns the plan as it will run, or says what is wrong with it.
 func (p Plan) WithDefaults() (Plan, error) {
 	b, err := find(p.Benchmark)
@@ -92,15 +99,24 @@ func (p Plan) WithDefaults() (Plan, error) {
 	}
 	p.API = cmp.Or(p.API, b.APIs[0])
 	p.MinSize = cmp.Or(p.MinSize, b.unit)
-	p.MaxSize = cmp.Or(p.MaxSize, max(b.maxSize, p.MinSize))
 	p.Timeout = cmp.Or(p.Timeout, 30*time.Second)
 	p.Window = cmp.Or(p.Window, b.window)
+	p.MaxSize = cmp.Or(p.MaxSize, max(b.defaultMaxSize(p.Window), p.MinSize))
 	p.Connections = cmp.Or(p.Connections, b.connections)
 	p.Ranks = cmp.Or(p.Ranks, 2)
 	if p.TimeLimit == 0 && p.Iterations == 0 {
 		p.TimeLimit = time.Second
 	}
 	return p, p.validate(b)
+}
+
+// defaultMaxSize keeps a batch of many pieces within the memory that the default one takes.
+func (b *Benchmark) defaultMaxSize(window int) int {
+	most := b.maxSize
+	for b.Batched && most > 1 && window > b.window*b.maxSize/most {
+		most /= 2
+	}
+	return most
 }
 
 func (p Plan) validate(b *Benchmark) error {
@@ -121,6 +137,12 @@ func (p Plan) validate(b *Benchmark) error {
 		return errors.New("the window must be positive")
 	case p.Window > 1 && !b.Bandwidth:
 		return fmt.Errorf("%s has no window", b.Name)
+	case p.Scattered && !b.Batched:
+		return fmt.Errorf("%s has no pieces to scatter", b.Name)
+	case b.Batched && p.Window > maxPieces:
+		return fmt.Errorf("the window of %s must not exceed %d", b.Name, maxPieces)
+	case b.Batched && p.MaxSize > maxBuffers/p.Window:
+		return fmt.Errorf("the largest size, times the window of %d, must not exceed %s", p.Window, size.Format(maxBuffers))
 	case p.Connections < 1 || p.Connections > maxConnections:
 		return fmt.Errorf("there must be 1 to %d connections", maxConnections)
 	case p.Connections > 1 && b.connections == 1:

@@ -25,6 +25,7 @@ type rank struct {
 	links     [][]*link // The first index is the peer. The second is the lane: which connection to it.
 	children  []*link   // These lead down the binomial tree, lowest rank first.
 	exposed   block     // Rank 0 exposes it in a one-sided benchmark.
+	pieces    block     // It is the local side of rank 1's batches.
 	step      step
 	times     histogram
 

@@ -35,7 +35,11 @@ type rig struct {
 // newRig serves until the test ends. If tamper is set, the listener's
 // connections go through it.
 func newRig(t *testing.T, config conn.Config, tamper func(net.Conn) net.Conn) *rig {
-	transport := transports(t, config, 1)[0]
+	return newRigOn(t, transports(t, config, 1)[0], config, tamper)
+}
+
+// newRigOn is newRig with a given Transport for the listener.
+func newRigOn(t *testing.T, transport *conn.Transport, config conn.Config, tamper func(net.Conn) net.Conn) *rig {
 	l, err := transport.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	r := &rig{t, config, l.Addr().String(), make(chan Visit, 100)}

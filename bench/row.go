@@ -47,6 +47,9 @@ type Row struct {
 	// Allocations counts the heap allocations of all timed iterations, in the process
 	// that made most.
 	Allocations int64 `json:"allocations"`
+
+	// Scattered is set if the pieces of each batch were scattered, as in the Plan.
+	Scattered bool `json:"scattered,omitempty"`
 }
 
 // Counters say how the timed iterations were carried, summed over all ranks. They
@@ -108,7 +111,7 @@ func newRow(b *Benchmark, p Plan, path conn.Info, res result) Row {
 	total := res.Total
 	row := Row{
 		Benchmark: p.Benchmark, API: p.API, Transport: "rdma", Size: res.Round.Size, Iterations: res.Round.Iterations,
-		Window: p.Window, Connections: p.Connections, Ranks: p.Ranks, Checked: p.Check,
+		Window: p.Window, Connections: p.Connections, Ranks: p.Ranks, Checked: p.Check, Scattered: p.Scattered,
 		Fallback: total.Fallback, Failover: res.Failover, Counters: total.Counters, Allocations: total.Allocations,
 	}
 	if total.OnTCP > 0 || res.Failover {

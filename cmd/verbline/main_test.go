@@ -137,6 +137,17 @@ func TestTableOfAOneSidedBenchmarkNamesItsAPIAndCounters(t *testing.T) {
 	require.Regexp(t, `Rendezvous +Direct +One-sided +Bytes copied +Credit stalls +Allocations\n8( +[\d.]+){11}\n$`, stdout)
 }
 
+func TestOutputOfBatchesSaysHowThePiecesLie(t *testing.T) {
+	for _, name := range []string{"get-bw", "put-bw"} {
+		line := name + " --mode tcp -c -m 8:8 -i 2 -W 5"
+		stdout, _ := runCommand(t, 0, line)
+		require.Regexp(t, `# Window: 5, connections: 1\n# Pieces: in order\n.*\n# Size +Bandwidth \(MB/s\).*\n8( +[\d.]+){3}\n$`, stdout)
+		stdout, _ = runCommand(t, 0, line, "--scattered")
+		require.Contains(t, stdout, "# Pieces: scattered\n")
+		require.True(t, runForRows(t, line+" --scattered")[0].Scattered)
+	}
+}
+
 func TestKilledListenerEndsTheClient(t *testing.T) {
 	listener, address := startListener(t, "")
 	client, stdout, stderr := startCommand(t, "pingpong --mode tcp --json "+address)
@@ -164,6 +175,7 @@ func TestJSONAndCSVKeepTheirFields(t *testing.T) {
 		"tcp_transfers tcp_bytes bytes_copied credit_stalls allocations "
 	for name, fields := range map[string]string{
 		"pingpong": "latency_us median_us p99_us",
+		"get-bw":   "mb_per_s median_mb_per_s p99_mb_per_s messages_per_s",
 		"bw":       "mb_per_s median_mb_per_s p99_mb_per_s messages_per_s",
 	} {
 		line := name + " --mode tcp -m 8:8 -i 3"
@@ -176,7 +188,7 @@ func TestJSONAndCSVKeepTheirFields(t *testing.T) {
 		records, err := csv.NewReader(strings.NewReader(stdout)).ReadAll()
 		require.NoError(t, err)
 		require.Len(t, records, 2)
-		require.Equal(t, []string{name, "stream", "tcp", "8", "3"}, records[1][:5])
+		require.Equal(t, []string{name, string(parse(t, name).plan.API), "tcp", "8", "3"}, records[1][:5])
 		for _, field := range strings.Fields(common + fields) {
 			require.Contains(t, object, field)
 			require.Contains(t, records[0], field)

@@ -46,11 +46,16 @@ func (o *options) define() {
 	f.add("-i, --iterations N", "timed iterations for each size", number(&p.Iterations, 1, math.MaxInt32))
 	f.add("-x, --warmup N", "untimed iterations before them", number(&p.Warmup, 0, math.MaxInt32))
 	f.add("--time DURATION|off", "iterate less, so that a size takes about this long (1s; off with -i)", durationOrOff(&p.TimeLimit))
-	window := "only for bw, bibw and rate"
-	if b.Bandwidth {
+	window := "only for the benchmarks of bandwidth"
+	if b.Batched {
+		window = fmt.Sprintf("pieces in each batch; both ends pin this many of the largest size (%d)", defaults.Window)
+	} else if b.Bandwidth {
 		window = fmt.Sprintf("messages sent before waiting for the peer (%d)", defaults.Window)
 	}
 	f.add("-W, --window-size N", window, number(&p.Window, 1, math.MaxInt32))
+	if b.Batched {
+		f.add("--scattered", "shuffle the pieces, so that each is a request (in order, and so merged)", boolean(&p.Scattered))
+	}
 	if defaults.Connections > 1 {
 		f.add("--connections N", fmt.Sprintf("connections between the two ends (%d)", defaults.Connections), number(&p.Connections, 1, math.MaxInt32))
 	}

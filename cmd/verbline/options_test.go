@@ -53,6 +53,13 @@ func TestDefaultsThatDependOnOtherFlags(t *testing.T) {
 	require.Zero(t, parse(t, "bw -i 5").plan.TimeLimit)
 }
 
+func TestDefaultSizesOfABatchShrinkAsItsWindowGrows(t *testing.T) {
+	for flags, want := range map[string]int{"": 4 << 20, "-W 1": 4 << 20, "-W 65": 2 << 20, "-W 100000": 2 << 10, "-W 100000 -m 8k:": 8 << 10} {
+		require.Equal(t, want, parse(t, "get-bw "+flags).plan.MaxSize, flags)
+	}
+	require.Equal(t, 4<<20, parse(t, "bw -W 100000").plan.MaxSize)
+}
+
 func TestChildrenInheritTheFlags(t *testing.T) {
 	parent := parse(t, "alltoall --ranks 4 -c --spin 5us --message-size 8:64 --mode tcp --svg chart.svg")
 	child := parse(t, strings.Join(parent.childArgs(), " "))
@@ -80,6 +87,10 @@ func TestMistakesExitWithTwoAndSayWhatIsAllowed(t *testing.T) {
 		"bw --compare --api verbs":            "by itself",
 		"put --api stream":                    "not an API of put",
 		"bw --compare --mode tcp":             "by itself",
+		"get-bw -W 1024 -m 2M":                "times the window of 1024, must not exceed 1 GiB",
+		"put-bw -W 2000000 -m 1":              "must not exceed 1048576",
+		"get-bw --api messages":               "not an API of get-bw",
+		"bw --scattered":                      "not defined",
 		"pingpong -W 2":                       "no window",
 		"reduce -n 3 --rdma-port 99":          "cannot share",
 		"reduce --ranks-per-process 2 127.0.0.1:1": "cannot bring 2",

@@ -133,6 +133,11 @@ func writeHeader(w io.Writer, b bench.Benchmark, row bench.Row) {
 	if b.Bandwidth {
 		fmt.Fprintf(w, "# Window: %d, connections: %d\n", row.Window, row.Connections)
 	}
+	if row.Scattered {
+		fmt.Fprintln(w, "# Pieces: scattered")
+	} else if b.Batched {
+		fmt.Fprintln(w, "# Pieces: in order")
+	}
 	if b.Collective {
 		fmt.Fprintf(w, "# Ranks: %d\n", row.Ranks)
 	}

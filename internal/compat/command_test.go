@@ -5,6 +5,7 @@ package compat_test
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -66,6 +67,25 @@ func TestControlProtocolRunsEveryBenchmark(t *testing.T) {
 				}
 			})
 		}
+	})
+}
+
+// A release's listener either runs each of today's benchmarks, or is named as the reason why not.
+func TestOlderListenerRefusesNewBenchmarksClearly(t *testing.T) {
+	eachRelease(t, func(t *testing.T, release build) {
+		address := release.serve(t, "127.0.0.1", "--mode tcp")
+		for _, args := range []string{"get-bw", "put-bw", "get-bw --scattered"} {
+			line := args + " -m 8:8 " + address
+			if slices.Contains(release.commands(t), strings.Fields(args)[0]) {
+				today.measure(t, line, "tcp", "")
+				continue
+			}
+			cmd := today.command(t, "verbline "+line+" --mode tcp")
+			output, err := cmd.CombinedOutput()
+			require.Equal(t, 1, cmd.ProcessState.ExitCode(), "%s: %v", args, err)
+			require.Regexp(t, "the listener at "+address+": .* an older release", string(output))
+		}
+		today.measure(t, "get -m 8:8 "+address, "tcp", "")
 	})
 }
 
