@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log"
 	"sync"
@@ -10,33 +11,37 @@ import (
 	"github.com/verbline/verbline/conn"
 )
 
-const slots = 256
-
+// A server keeps the directory, and never touches the store itself.
+//
+// It trusts its clients: each has a window on the whole store, and only the protocol
+// keeps it to the blocks that it has leased.
 type server struct {
-	listener *conn.MessageListener
-	stop     context.CancelFunc
-	serving  sync.WaitGroup
-
-	mu    sync.Mutex // It orders the stores. Lookups take no lock.
-	table conn.Buffer
+	listener  *conn.MessageListener
+	stop      context.CancelFunc
+	serving   sync.WaitGroup
+	store     conn.Buffer
+	directory *directory
 }
 
-func listen(t *conn.Transport, address string) (*server, error) {
-	table, err := t.Alloc(slots * slotSize)
+func listen(ctx context.Context, t *conn.Transport, address string, blocks int) (*server, error) {
+	store, err := t.Alloc(blocks * blockSize)
 	if err != nil {
 		return nil, err
 	}
+	// Without Pin, a store that is too large for the limits would be served slowly, by copying.
+	if err := t.Pin(ctx, store); err != nil {
+		return nil, errors.Join(err, store.Release())
+	}
 	l, err := t.ListenMessages("tcp", address)
 	if err != nil {
-		return nil, errors.Join(err, table.Release())
+		return nil, errors.Join(err, store.Release())
 	}
 
-	ctx, stop := context.WithCancel(context.Background())
-	s := &server{listener: l, stop: stop, table: table}
+	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
+	s := &server{listener: l, stop: stop, store: store, directory: newDirectory(blocks)}
 	s.serving.Go(func() {
 		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
 			s.serving.Go(func() {
-				defer c.Close() // That revokes its window.
 				if err := s.serve(ctx, c); !errors.Is(err, io.EOF) && ctx.Err() == nil {
 					log.Print(err)
 				}
@@ -46,11 +51,16 @@ func listen(t *conn.Transport, address string) (*server, error) {
 	return s, nil
 }
 
-// serve sends the client a handle to the table, and then takes its stores. The
-// header of each is the key, and the body is the value.
+// serve gives a client its window, answers its requests, and closes c.
 func (s *server) serve(ctx context.Context, c *conn.MessageConn) error {
-	view := s.table.Slice(0, slots*slotSize) // The window takes this over, and the table stays ours.
-	w, err := c.Expose(ctx, view, conn.MayGet)
+	held := leases{directory: s.directory, byNumber: map[int]lease{}}
+	// Close revokes the window. Until then a late write could land in a block, so the
+	// client's leases must end after it.
+	defer held.abandon()
+	defer c.Close()
+
+	view := s.store.Slice(0, len(s.store.Bytes())) // The window takes this over, and the store stays ours.
+	w, err := c.Expose(ctx, view, conn.MayGet|conn.MayPut)
 	if err != nil {
 		return errors.Join(err, view.Release())
 	}
@@ -58,25 +68,16 @@ func (s *server) serve(ctx context.Context, c *conn.MessageConn) error {
 	if err := c.Send(ctx, handle); err != nil {
 		return err
 	}
-
-	var key []byte
-	value := make([]byte, maxEntry)
 	for {
-		n, err := c.ReceiveFunc(ctx, func(header []byte, _ int) []byte {
-			key = append(key[:0], header...)
-			return value
-		})
+		req, err := receive[request](ctx, c)
 		if err != nil {
 			return err
 		}
-		if len(key)+n > maxEntry {
-			return errTooLarge
+		rep, err := held.answer(req)
+		if err != nil && !errors.As(err, &rep.Refusal) {
+			return fmt.Errorf("the client at %s: %w", c.RemoteAddr(), err)
 		}
-		table := s.table.Bytes()
-		s.mu.Lock()
-		encode(table[offsetOf(key, len(table)):][:slotSize], key, value[:n])
-		s.mu.Unlock()
-		if err := c.Send(ctx); err != nil { // An empty message says that it is stored.
+		if err := send(ctx, c, rep); err != nil {
 			return err
 		}
 	}
@@ -88,5 +89,5 @@ func (s *server) Close() error {
 	s.stop()
 	err := s.listener.Close()
 	s.serving.Wait()
-	return errors.Join(err, s.table.Release())
+	return errors.Join(err, s.store.Release())
 }
