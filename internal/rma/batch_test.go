@@ -103,3 +103,27 @@ func TestRunsStopAtEachSpanAndAtOneWithoutAKey(t *testing.T) {
 	require.Equal(t, 10, size)
 	require.Equal(t, position{segment: 3, offset: 1}, end)
 }
+
+// On iWARP a WRITE completes once it has left, and may yet be lost with its link.
+func TestPutBatchRepeatsWritesThatNoFenceHasConfirmed(t *testing.T) {
+	for completed := 1; completed <= 3; completed++ {
+		a, b := newLinkedPair(t)
+		a.device.iwarp, a.device.piece = true, 2
+		w, memory := b.expose(6, allRights)
+		r := inBuffer(put(w, 0, "abcdef"))
+		r.Batch([]Segment{{0, 3, 3}, {3, 0, 3}})
+		c := a.submit(r)
+		require.Len(t, a.device.pending, 3)
+		for range completed {
+			a.Initiator.TransferDone(nil) // Its bytes have not moved.
+			a.Advance()
+		}
+		require.False(t, c.CallMayReturn())
+
+		a.loseLink()
+		a.settle()
+		require.NoError(t, a.result(c))
+		require.Equal(t, "defabc", string(memory.Bytes), "after %d completions", completed)
+		a.wantIdle()
+	}
+}
