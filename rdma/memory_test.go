@@ -124,8 +124,16 @@ func TestClosingAdoptedMemoryUnpinsItAndLeavesItMapped(t *testing.T) {
 // grantOpensJustItsBytes writes from pinned memory to the middle of a mapping, and
 // then in each way that must fail.
 func grantOpensJustItsBytes(r *rig) {
+	writeAroundAGrant(r, false)
+	writeAroundAGrant(r, true) // A registration of the whole mapping is now there to be shared.
+}
+
+func writeAroundAGrant(r *rig, kept bool) {
 	const from, n = 100, 5000
 	source, sink := r.mapOn(r.client, n), r.mapOn(r.server, 3*n)
+	if kept {
+		require.NoError(r, r.server.keep(r.Context(), sink, Selector{}))
+	}
 	copy(source.Bytes(), pattern(n))
 	for _, c := range []struct {
 		shift         int
@@ -147,8 +155,15 @@ func grantOpensJustItsBytes(r *rig) {
 
 		pin := client.mustPin(source)
 		write.Addr, write.LKey = pin.Locate(source.Bytes())
+		client.receive(Floor)
 		require.NoError(r, client.Post(nil, []Send{write}, nil))
-		assert.Equal(r, c.lands, client.next().Status == 0, "%+v", c)
+		status := client.next().Status
+		if c.lands {
+			client.sendTo(server, Floor, []byte("written"))
+		} else if status == 0 && client.dev.attr.IWARP {
+			status = client.next().Status // The refusal comes later there, and flushes the receive.
+		}
+		assert.Equal(r, c.lands, status == 0, "%+v", c)
 		client.close()
 		server.close()
 		pin.Release()
@@ -162,6 +177,8 @@ func grantOpensJustItsBytes(r *rig) {
 }
 
 func TestGrantOpensJustItsBytes(t *testing.T) { eachProfile(t, grantOpensJustItsBytes) }
+
+func TestDeviceGrantOpensJustItsBytes(t *testing.T) { eachDevice(t, grantOpensJustItsBytes) }
 
 func TestMemoryThatCanNeverFitEvictsNothing(t *testing.T) {
 	onMLX5(t, func(r *rig) {

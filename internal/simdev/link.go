@@ -15,6 +15,7 @@ type Link struct {
 	RegisterBase      time.Duration // Each Register call takes this long.
 	RegisterPerByte   float64       // Each byte adds this many nanoseconds to it.
 	DeregisterPerByte float64       // Closing a region takes this many nanoseconds for each byte.
+	QuickBytes        int           // Neither cost for each byte applies to a region of up to this many.
 
 	// Each NewQP call takes this long. As in a card's firmware, a device makes one
 	// queue pair at a time, in the order of the calls.
@@ -57,13 +58,20 @@ func (f *Fabric) arrival(from *adapter, size uint32, now instant) instant {
 func (f *Fabric) registerTime(size int) time.Duration {
 	f.mu.Lock()
 	defer f.unlock()
-	return f.link.RegisterBase + time.Duration(f.link.RegisterPerByte*float64(size))
+	return f.link.RegisterBase + f.link.regionTime(size, f.link.RegisterPerByte)
 }
 
 func (f *Fabric) deregisterTime(r *region) time.Duration {
 	f.mu.Lock()
 	defer f.unlock()
-	return time.Duration(f.link.DeregisterPerByte * float64(len(r.mem)))
+	return f.link.regionTime(len(r.mem), f.link.DeregisterPerByte)
+}
+
+func (l *Link) regionTime(size int, perByte float64) time.Duration {
+	if size <= l.QuickBytes {
+		return 0
+	}
+	return time.Duration(perByte * float64(size))
 }
 
 // createTime queues one NewQP call behind those that a's firmware already has, and
