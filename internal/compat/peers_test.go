@@ -28,6 +28,7 @@ func eachLink(t *testing.T, test func(t *testing.T, link testbed.GuestLink)) {
 // A peer is a running peer program, with its last two reports.
 type peer struct {
 	*process
+	build            build
 	previous, latest status.Peer
 }
 
@@ -42,8 +43,8 @@ type peers []*peer
 
 // connect starts a listener and a dialler, each with its flags, and waits until they are connected.
 func (p pairing) connect(t *testing.T, host, diallerFlags, listenerFlags string) peers {
-	listener := &peer{process: p.listener.start(t, "peer "+listenerFlags+" listen "+host)}
-	dialler := &peer{process: p.dialler.start(t, "peer "+diallerFlags+" dial "+listener.readLine(t))}
+	listener := &peer{build: p.listener, process: p.listener.start(t, "peer "+listenerFlags+" listen "+host)}
+	dialler := &peer{build: p.dialler, process: p.dialler.start(t, "peer "+diallerFlags+" dial "+listener.readLine(t))}
 	dialler.readStatus(t)
 	listener.readStatus(t)
 	return peers{dialler, listener}
@@ -58,6 +59,9 @@ func (both peers) round(t *testing.T) {
 	}
 	for _, p := range both {
 		p.readStatus(t)
+		if p.build == today {
+			require.Greater(t, p.latest.Batches.Bytes, p.previous.Batches.Bytes, p)
+		}
 	}
 }
 
@@ -99,6 +103,7 @@ func (both peers) roundOnRDMA(t *testing.T, device string) {
 		require.Greater(t, after.Stream.Rendezvous, before.Stream.Rendezvous, p)
 		require.Greater(t, after.Messages.Direct, before.Messages.Direct, p)
 		require.Greater(t, after.Windows.OneSided, before.Windows.OneSided, p)
+		require.Equal(t, after.Batches.Bytes-before.Batches.Bytes, after.Batches.OnDevice-before.Batches.OnDevice, p)
 		require.Equal(t, before.RepeatedPuts, after.RepeatedPuts, p)
 	}
 }

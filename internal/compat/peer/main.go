@@ -1,6 +1,7 @@
 // Command peer is one end of a stream and two message connections, on which it
 // exchanges checked data with another peer. It is built from every release, so it
-// may use only the public API of the oldest.
+// may use only the public API of the oldest, except in files whose build tags leave
+// out the releases that lack a call.
 //
 //	peer [FLAG...] listen HOST
 //	peer [FLAG...] dial STREAM-ADDRESS MESSAGE-ADDRESS
@@ -66,7 +67,7 @@ func run(ctx context.Context, transport *conn.Transport, args []string) error {
 	}
 	input, output := bufio.NewScanner(os.Stdin), json.NewEncoder(os.Stdout)
 	for round := 0; ; round++ {
-		if err := output.Encode(conns.status(windows.repeatedPuts)); err != nil {
+		if err := output.Encode(conns.status(windows)); err != nil {
 			return err
 		}
 		if !input.Scan() {
@@ -145,14 +146,15 @@ func dial(ctx context.Context, transport *conn.Transport, streamAddress, message
 	return c, err
 }
 
-func (c connections) status(repeatedPuts int) status.Peer {
+func (c connections) status(windows *windowEnd) status.Peer {
 	info, _ := conn.InfoOf(c.stream) // Both calls know every connection of a Transport.
 	stats, _ := conn.StatsOf(c.stream)
 	return status.Peer{
 		Stream:       describe(info, stats),
 		Messages:     describe(c.messages.Info(), c.messages.Stats()),
 		Windows:      describe(c.windows.Info(), c.windows.Stats()),
-		RepeatedPuts: repeatedPuts,
+		RepeatedPuts: windows.repeatedPuts,
+		Batches:      windows.batches,
 	}
 }
 

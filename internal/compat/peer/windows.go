@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/compat/status"
 )
 
 // A region is a part of the lasting window, with the calls that move its bytes.
@@ -19,7 +20,7 @@ func (r region) in(memory conn.Buffer) []byte { return memory.Bytes()[r.offset:]
 // The regions follow the numbers that atomics.go updates.
 var regions = []region{{4*kib + 1, 100, false}, {8 * kib, 70*kib + 1, false}, {80 * kib, 100*kib + 1, true}}
 
-const windowSize = 192 * kib
+const windowSize = 320 * kib
 
 // A windowEnd is both the target and the initiator of one-sided operations. Its
 // lasting window stays exposed through every failover and return.
@@ -30,11 +31,15 @@ type windowEnd struct {
 	memory       conn.Buffer // The peer reaches this through our lasting window.
 	remote       conn.Handle // This names the peer's lasting window.
 	repeatedPuts int
+	batches      status.Batches
 }
 
 func newWindowEnd(ctx context.Context, transport *conn.Transport, c *conn.MessageConn, s side) (*windowEnd, error) {
 	memory, err := transport.Alloc(windowSize)
 	if err != nil {
+		return nil, err
+	}
+	if err := pin(ctx, transport, memory); err != nil {
 		return nil, err
 	}
 	e := &windowEnd{transport: transport, conn: c, side: s, memory: memory}
@@ -89,6 +94,7 @@ func (e *windowEnd) exchange(ctx context.Context, round int) error {
 		{"atomics", e.updateNumbers},
 		{"the target's memory", e.checkAndRefill},
 		{"Get", e.getRegions},
+		{"pieces", e.exchangePieces},
 		{"Revoke", e.exposeAndRevoke},
 	} {
 		err := step.run(ctx, round)
@@ -102,21 +108,24 @@ func (e *windowEnd) exchange(ctx context.Context, round int) error {
 	return nil
 }
 
-// putRegions writes the peer's regions. The library does not make a Put again after
-// a failover, so the application must. The tests check that only a failover causes that.
 func (e *windowEnd) putRegions(ctx context.Context, round int) error {
 	for _, r := range regions {
-		data := e.side.payload(round, r.offset, r.size)
-		err := e.put(ctx, r, data)
-		for errors.Is(err, conn.ErrUnknownOutcome) {
-			e.repeatedPuts++
-			err = e.put(ctx, r, data)
-		}
-		if err != nil {
+		if err := e.putSurely(ctx, r, e.side.payload(round, r.offset, r.size)); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// putSurely writes one of the peer's regions. The library does not make a Put again after
+// a failover, so the application must. The tests check that only a failover causes that.
+func (e *windowEnd) putSurely(ctx context.Context, r region, data []byte) error {
+	err := e.put(ctx, r, data)
+	for errors.Is(err, conn.ErrUnknownOutcome) {
+		e.repeatedPuts++
+		err = e.put(ctx, r, data)
+	}
+	return err
 }
 
 func (e *windowEnd) put(ctx context.Context, r region, data []byte) error {

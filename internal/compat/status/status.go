@@ -8,7 +8,12 @@ type Peer struct {
 
 	// RepeatedPuts counts the Puts that ended with ErrUnknownOutcome and were made again.
 	RepeatedPuts int
+
+	Batches Batches
 }
+
+// Batches counts the bytes of whole batches. Both are 0 in a build that has no batches.
+type Batches struct{ Bytes, OnDevice int64 }
 
 // Conns returns the three connections.
 func (p Peer) Conns() []Conn { return []Conn{p.Stream, p.Messages, p.Windows} }
