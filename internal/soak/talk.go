@@ -1,7 +1,7 @@
 // Package soak holds random conversations over connections, and checks every
 // byte. A seed decides all that both ends do, so they need tell each other nothing
 // else. The soak command holds them on real devices, and the failover tests on
-// simulated ones.
+// simulated ones. A [Visit] does the same for message connections and batches.
 package soak
 
 import (

@@ -36,11 +36,12 @@ type deviceSoak struct {
 	peerLinked chan struct{}
 	peerDone   chan struct{}
 
-	conversations, onRDMA, tails, bytes atomic.Int64
+	conversations, onRDMA, tails, bytes  atomic.Int64
+	visits, batches, cancelled, oneSided atomic.Int64
 }
 
 func newDeviceSoak(o options, index int, logger *log.Logger, fail func(error)) *deviceSoak {
-	o.port += 2 * index
+	o.port += 3 * index
 	s := &deviceSoak{options: o, index: index, device: o.devices[index], log: logger, fail: fail,
 		peerLinked: make(chan struct{}), peerDone: make(chan struct{})}
 	s.peer = netip.AddrPortFrom(s.addr(3-o.host), uint16(o.port)).String()
@@ -79,6 +80,11 @@ func (s *deviceSoak) run(ctx context.Context) {
 	if !s.check(err) {
 		return
 	}
+	closeStore, err := s.openStore(ctx, server)
+	if !s.check(err) {
+		return
+	}
+	defer closeStore()
 	go s.serve(l)
 	line, err := s.dialLifeline(ctx)
 	if !s.check(err) || !await(ctx, s.peerLinked) {
@@ -97,11 +103,19 @@ func (s *deviceSoak) run(ctx context.Context) {
 			}
 		})
 	}
+	for job := range (s.conns + 1) / 2 {
+		jobs.Go(func() {
+			for r := s.rand(2 + s.conns + job); running.Err() == nil; {
+				_, err := s.visit(ctx, r.Uint64())
+				s.check(err)
+			}
+		})
+	}
 	for sleep(running, time.Minute) {
 		s.report(line)
 	}
 	jobs.Wait()
-	if ctx.Err() == nil && s.check(s.finish(ctx, line)) && await(ctx, s.peerDone) {
+	if ctx.Err() == nil && s.check(s.visitOnDevice(ctx)) && s.check(s.finish(ctx, line)) && await(ctx, s.peerDone) {
 		s.report(line)
 		if s.onRDMA.Load() == 0 {
 			s.fail(errors.New("no conversation was on RDMA"))
@@ -126,6 +140,8 @@ func (s *deviceSoak) report(line *lifeline) {
 		"the lifeline has failed over %d times; %d KiB pinned",
 		s.device, s.conversations.Load(), s.onRDMA.Load(), s.tails.Load(), s.bytes.Load()>>20, stats.Total.Eager.Bytes>>20,
 		stats.Total.Rendezvous.Bytes>>20, stats.Total.TCP.Bytes>>20, stats.Fallbacks, stats.Failovers, stats.Total.MovesToRDMA, own.Failovers, stats.Pinned>>10)
+	s.log.Printf("%s: %d visits to the peer's store, with %d whole batches and %d cancelled; %d MiB moved by the device",
+		s.device, s.visits.Load(), s.batches.Load(), s.cancelled.Load(), s.oneSided.Load()>>20)
 }
 
 // dialler returns a Transport that is only seconds old, so that the Config varies. Its
@@ -194,13 +210,18 @@ func (s *deviceSoak) converse(ctx context.Context, seed uint64) error {
 	return s.talk(c, seed, true)
 }
 
-func (s *deviceSoak) talk(c net.Conn, seed uint64, dialler bool) error {
+// limits are the same at both ends of a conversation or a visit.
+func (s *deviceSoak) limits(seed uint64) soak.Limits {
 	r := rand.New(rand.NewPCG(seed, 1<<32))
-	n, err := soak.Talk(c, seed, dialler, soak.Limits{
+	return soak.Limits{
 		Bytes: []int{4 << 10, 128 << 10, 128 << 10, 1 << 20, 4 << 20}[r.IntN(5)],
 		Pause: min([]time.Duration{time.Millisecond, 100 * time.Millisecond, 5 * time.Second}[r.IntN(3)], s.duration/20),
 		Stall: s.stall,
-	})
+	}
+}
+
+func (s *deviceSoak) talk(c net.Conn, seed uint64, dialler bool) error {
+	n, err := soak.Talk(c, seed, dialler, s.limits(seed))
 	s.bytes.Add(n)
 	return err
 }

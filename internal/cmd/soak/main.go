@@ -1,4 +1,5 @@
 // Soak holds random conversations over RDMA for a long time, and checks every byte.
+// Beside them it makes visits: runs of batches on a pinned store that connections share.
 // In a guest it also causes faults. scripts/soak runs it between two guests, each
 // of which dials the other; anywhere else it dials itself.
 //
@@ -47,10 +48,10 @@ func parse(args []string, out io.Writer) (options, error) {
 	devices := flags.String("devices", os.Getenv("VERBLINE_TEST_DEVICES"), "the devices to soak at once, such as rxe0,siw0")
 	flags.DurationVar(&o.duration, "for", time.Minute, "how long to begin new conversations")
 	flags.Uint64Var(&o.seed, "seed", 1, "decides the conversations and the faults")
-	flags.IntVar(&o.conns, "conns", 8, "conversations at once, dialled by each host on each device")
+	flags.IntVar(&o.conns, "conns", 8, "conversations at once, dialled by each host on each device, beside half as many visits")
 	flags.DurationVar(&o.calm, "calm", 40*time.Second, "the longest time between a device's faults, in a guest; 0 for no faults")
 	flags.DurationVar(&o.stall, "stall", 2*time.Minute, "how long anything may go without progress")
-	flags.IntVar(&o.port, "port", 7700, "the first of two TCP ports for each device")
+	flags.IntVar(&o.port, "port", 7700, "the first of three TCP ports for each device")
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}
