@@ -62,13 +62,13 @@ func (s *Store) Host(ctx context.Context, c *conn.MessageConn, seed uint64, limi
 	select {
 	case slot := <-s.free:
 		defer func() { s.free <- slot }() // By then the window is revoked.
-		return endVisit(c, seed, "host", s.host(ctx, c, slot))
+		return endVisit(c, seed, "host", s.host(ctx, c, slot, seed, limits))
 	case <-ctx.Done():
 		return endVisit(c, seed, "host", ctx.Err())
 	}
 }
 
-func (s *Store) host(ctx context.Context, c *conn.MessageConn, slot int) error {
+func (s *Store) host(ctx context.Context, c *conn.MessageConn, slot int, seed uint64, limits Limits) error {
 	own := s.memory.Bytes()[slot:][:slotSize]
 	clear(own)
 	view := s.memory.Slice(0, storeSize)
@@ -78,6 +78,13 @@ func (s *Store) host(ctx context.Context, c *conn.MessageConn, slot int) error {
 	}
 	welcome, _ := w.Handle().AppendBinary(binary.BigEndian.AppendUint32(nil, uint32(slot)))
 	if err := c.Send(ctx, welcome); err != nil {
+		return err
+	}
+	if err := together(ctx, mailJobs(s.transport, c, seed, 1, limits)...); err != nil {
+		return err
+	}
+	// The visitor's batches go on after this, and so must its last messages.
+	if err := c.CloseWrite(); err != nil {
 		return err
 	}
 

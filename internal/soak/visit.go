@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"math/rand/v2"
 	"time"
 
@@ -27,7 +28,8 @@ type Tally struct {
 }
 
 // Visit makes random batches on the [Store] at the other end of c, from several
-// goroutines, and cancels some. It checks every byte, and closes c, which must be of t.
+// goroutines, and cancels some. Meanwhile both ends send messages. It checks every byte,
+// and closes c, which must be of t.
 func Visit(ctx context.Context, t *conn.Transport, c *conn.MessageConn, seed uint64, limits Limits) (Tally, error) {
 	tally, err := visit(ctx, t, c, seed, limits)
 	return tally, endVisit(c, seed, "visitor", err)
@@ -40,7 +42,7 @@ func visit(ctx context.Context, t *conn.Transport, c *conn.MessageConn, seed uin
 	}
 	model := make([]byte, slotSize)
 	var all [movers]mover
-	var jobs []func(context.Context) error
+	jobs := mailJobs(t, c, seed, 0, limits)
 	for i := range all {
 		all[i] = mover{
 			conn: c, limits: limits, rand: rand.New(rand.NewPCG(seed, uint64(i))), fresh: testbed.NewStream(int(seed) + i),
@@ -56,7 +58,31 @@ func visit(ctx context.Context, t *conn.Transport, c *conn.MessageConn, seed uin
 	if err != nil {
 		return tally, err
 	}
-	return tally, c.Send(ctx, binary.BigEndian.AppendUint32(nil, crc32.ChecksumIEEE(model)))
+	return tally, leave(ctx, c, crc32.ChecksumIEEE(model), limits)
+}
+
+// leave sends the slot's checksum as the last message, and waits for the host to close.
+func leave(ctx context.Context, c *conn.MessageConn, sum uint32, limits Limits) error {
+	ctx, cancel := context.WithTimeout(ctx, limits.Stall)
+	defer cancel()
+	if err := expectEnd(ctx, c); err != nil {
+		return err
+	}
+	if err := c.Send(ctx, binary.BigEndian.AppendUint32(nil, sum)); err != nil {
+		return err
+	}
+	if err := c.CloseWrite(); err != nil {
+		return err
+	}
+	select {
+	case <-c.Done():
+	case <-ctx.Done():
+		return fmt.Errorf("waiting for the host to close: %w", ctx.Err())
+	}
+	if err := c.Err(); !errors.Is(err, io.EOF) {
+		return fmt.Errorf("no clean close: %w", err)
+	}
+	return nil
 }
 
 func receiveWelcome(ctx context.Context, c *conn.MessageConn, limits Limits) (store conn.Handle, slot int, err error) {
@@ -70,13 +96,15 @@ func receiveWelcome(ctx context.Context, c *conn.MessageConn, limits Limits) (st
 	return store, int(binary.BigEndian.Uint32(welcome)), err
 }
 
+type job func(context.Context) error
+
 // together runs the jobs at once. The first error ends the others, and is the result.
-func together(ctx context.Context, jobs ...func(context.Context) error) error {
+func together(ctx context.Context, jobs ...job) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	results := make(chan error)
-	for _, job := range jobs {
-		go func() { results <- job(ctx) }()
+	for _, run := range jobs {
+		go func() { results <- run(ctx) }()
 	}
 	for range jobs {
 		if err := <-results; err != nil {

@@ -61,8 +61,19 @@ func TestVisitsThroughFailovers(t *testing.T) {
 		visitInFours(r, func(seed int) { r.Fabric.BreakAfter(50 + 37*seed%400) })
 		total := r.Client.Stats().Total
 		require.Positive(t, total.OneSided.Bytes)
+		require.Positive(t, total.Direct.Bytes)
 		require.Positive(t, total.Failovers)
 	}
+}
+
+func TestLetterNoticesDamage(t *testing.T) {
+	l := letter{seed: 5, header: 3, size: 100}
+	header, body := testbed.Bytes(6, 3), testbed.Bytes(5, 100)
+	require.NoError(t, l.check(header, body))
+	require.ErrorContains(t, l.check(header, body[:99]), "wrong data")
+	require.ErrorContains(t, l.check(body[:3], body), "wrong data in a header")
+	body[99]++
+	require.ErrorContains(t, l.check(header, body), "wrong data in a body, from offset 99")
 }
 
 func TestVisitNoticesDamage(t *testing.T) {
