@@ -65,7 +65,7 @@ func (h *Host) resolve(ctx context.Context, dst netip.AddrPort, opts Options) (*
 		if ctx.Err() != nil {
 			break
 		}
-		if src.addr.Is4() != to.addr.Is4() || src.addr == last || tried[src.iface] || driver.LacksRoute(src.iface, src.addr, to.addr) {
+		if src.addr.Is4() != to.addr.Is4() || src.addr == last || tried[src.iface] || driver.Route(src.iface, src.addr, to.addr) == verbs.NoRoute {
 			continue
 		}
 		id, otherErr := h.resolveFrom(ctx, src.addr, dst, opts)

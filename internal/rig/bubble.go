@@ -22,7 +22,8 @@ type Bubble struct {
 	*testing.T
 	Clock          *Clock
 	Fabric         *simdev.Fabric
-	Profile        simdev.Profile
+	Profile        simdev.Profile   // A new process has this device,
+	OtherPorts     []simdev.Profile // and then these.
 	TCPLatency     time.Duration
 	Client, Server *Process
 	Sockets        *testbed.SocketListener
@@ -44,8 +45,13 @@ func NewBubble(t *testing.T, fabric *simdev.Fabric, profile simdev.Profile, clie
 // NewBubble starts a server and one client. In virtual time, call it inside
 // [Clock.Run] or [testing/synctest.Test].
 func (c *Clock) NewBubble(t *testing.T, fabric *simdev.Fabric, profile simdev.Profile, client, server conn.Config) *Bubble {
-	b := &Bubble{T: t, Clock: c, Fabric: fabric, Profile: profile, Sockets: testbed.NewSocketListener()}
-	b.Server, b.Client = b.NewProcess(server), b.NewProcess(client)
+	return c.NewBubbleOn(t, fabric, Devices(profile), Devices(profile), client, server)
+}
+
+// NewBubbleOn is [Clock.NewBubble] for hosts that each have their own devices.
+func (c *Clock) NewBubbleOn(t *testing.T, fabric *simdev.Fabric, clientPorts, serverPorts []simdev.Profile, client, server conn.Config) *Bubble {
+	b := &Bubble{T: t, Clock: c, Fabric: fabric, Profile: clientPorts[0], OtherPorts: clientPorts[1:], Sockets: testbed.NewSocketListener()}
+	b.Server, b.Client = b.NewProcessOn(fabric.NewHost(serverPorts...), server), b.NewProcess(client)
 	var err error
 	b.Listener, err = b.Server.Upgrade(patientListener{b.Sockets, c})
 	require.NoError(t, err)

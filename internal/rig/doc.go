@@ -7,6 +7,8 @@
 // server whose processes can be paused and killed. Its [Clock] is virtual, or real
 // for the tests that must poll.
 //
+// [OnRails] joins a bubble's two hosts by several rails, and each [Rail] can be harmed by itself.
+//
 // Every rig knows whether it wants RDMA or TCP, and fails the test if either end of
 // a new connection is on the other; see [Carrier].
 //

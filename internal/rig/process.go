@@ -26,7 +26,12 @@ type Process struct {
 // NewProcess starts a process, which must leave nothing on its device when the
 // test ends.
 func (b *Bubble) NewProcess(cfg conn.Config) *Process {
-	p := &Process{Sim: b.Fabric.NewHost(b.Profile), mode: cfg.Mode}
+	return b.NewProcessOn(b.Fabric.NewHost(append(Devices(b.Profile), b.OtherPorts...)...), cfg)
+}
+
+// NewProcessOn is [Bubble.NewProcess] on a host of the test's own.
+func (b *Bubble) NewProcessOn(sim *simdev.Host, cfg conn.Config) *Process {
+	p := &Process{Sim: sim, mode: cfg.Mode}
 	p.Device, p.Gate.opened.L = p.Sim.DeviceNames()[0], new(sync.Mutex)
 	cfg.Spin = b.Clock.spin
 	var err error

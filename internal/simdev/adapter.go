@@ -18,6 +18,8 @@ type adapter struct {
 	gids    [gidTableLen]verbs.GIDEntry // A zero entry is a hole.
 	state   verbs.PortState
 	removed bool
+	cable   cable
+	sent    int64
 	idleAt  instant // By then it will have sent all that it was given.
 
 	firmwareIdleAt instant // By then it will have made every queue pair that was asked for.
@@ -53,6 +55,7 @@ func newAdapter(h *Host, name string, p Profile) *adapter {
 		a.PKeys = []uint16{defaultPKey}
 	}
 	f.adapters = append(f.adapters, a)
+	f.paced = f.paced || p.Rate > 0
 
 	hi, lo := byte(a.lid>>8), byte(a.lid)
 	if !p.NoIPoIB {

@@ -135,9 +135,9 @@ func (i *id) Connect(_ context.Context, p verbs.ConnParam) error {
 		return err
 	}
 	i.state = connecting
-	lost := i.cm.host.faults.losesRequest()
+	lost := takeOne(&i.cm.host.faults.requestsToLose)
 	if !lost {
-		i.f.transmit(func() { i.requestArrives(seen) })
+		i.transmit(func() { i.requestArrives(seen) })
 	}
 	return nil
 }
@@ -154,7 +154,7 @@ func (i *id) requestArrives(p verbs.ConnParam) {
 	}
 	l := i.findListener(a.host)
 	if l == nil || a.IWARP && l.room <= 0 { // Other transports retry until the backlog has room.
-		i.f.transmit(func() { i.end(i.rejection(rejectNoListener)) })
+		i.transmit(func() { i.end(i.rejection(rejectNoListener)) })
 		return
 	}
 	l.room--
@@ -193,7 +193,10 @@ func (i *id) Accept(p verbs.ConnParam) error {
 	if i.a.IWARP {
 		i.startIWARP(verbs.ConnParam{})
 	}
-	i.f.transmit(func() { i.peer.responseArrives(seen) })
+	lost := takeOne(&i.a.cable.repliesToLose)
+	if !lost {
+		i.transmit(func() { i.peer.responseArrives(seen) })
+	}
 	return nil
 }
 
@@ -234,7 +237,7 @@ func (i *id) Establish() error {
 		return i.misuse(i, syscall.EINVAL, "Establish before RTS")
 	}
 	i.state = connected
-	i.f.transmit(func() {
+	i.transmit(func() {
 		if p := i.peer; !p.ended && !p.removed {
 			p.state = connected
 			p.report(verbs.CMEvent{Type: verbs.CMEstablished})
@@ -268,7 +271,7 @@ func (i *id) Disconnect() error {
 	}
 	wasLive := i.hangUp()
 	if wasLive {
-		i.f.transmit(func() { i.report(verbs.CMEvent{Type: verbs.CMDisconnected}) })
+		i.transmit(func() { i.report(verbs.CMEvent{Type: verbs.CMDisconnected}) })
 	}
 	return nil
 }
@@ -279,7 +282,7 @@ func (i *id) hangUp() bool {
 		return false
 	}
 	i.ended = true
-	i.f.transmit(func() {
+	i.transmit(func() {
 		if i.peer != nil {
 			i.peer.end(i.peer.endEvent())
 		}

@@ -26,7 +26,7 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 		if r.Op == verbs.OpRead {
 			from = p
 		}
-		if min(size, from.attr.MTU) > min(q.d.a.MTU, p.d.a.MTU) {
+		if packet := min(size, from.attr.MTU); !q.d.a.passes(packet) || !p.d.a.passes(packet) {
 			return 0, false // A port drops packets of that size.
 		}
 		if q.attr.MTU != p.attr.MTU && size > min(q.attr.MTU, p.attr.MTU) {
@@ -47,7 +47,7 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 
 // reach returns the queue pair that would hear q now and could answer, or nil.
 func (q *qp) reach() *qp {
-	if q.loopsBack() && q.d.a.NoLoopback || !q.loopsBack() && q.f.path != pathOpen {
+	if q.loopsBack() && q.d.a.NoLoopback || !q.loopsBack() && q.path() != pathOpen {
 		return nil
 	}
 	if q.peer == nil && !q.d.a.IWARP {

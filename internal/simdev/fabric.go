@@ -7,8 +7,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/verbline/verbline/internal/fifo"
 )
 
 // maxViolations bounds the list when a misuse repeats in a loop.
@@ -25,13 +23,13 @@ type Fabric struct {
 	violations []string
 
 	link      Link
-	paced     bool // The link has latency, jitter or a limited rate.
+	paced     bool // Some link has latency, jitter or a limited rate.
 	retryTime time.Duration
 	origin    time.Time
 	jitter    *rand.Rand
 
 	path    pathState
-	control fifo.Queue[message]
+	control []message
 	stalled []*qp // These wait for an answer, and are retried when the fabric changes.
 
 	requests       int

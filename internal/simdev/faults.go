@@ -179,15 +179,6 @@ func (h *Host) LoseConnectRequests(n int) {
 	h.faults.requestsToLose = n
 }
 
-// losesRequest counts a connection request, and reports whether it is to be lost.
-func (s *faults) losesRequest() bool {
-	lost := s.requestsToLose != 0
-	if s.requestsToLose > 0 {
-		s.requestsToLose--
-	}
-	return lost
-}
-
 // BeforeDestroy has f called whenever one of the host's queue pairs is about to be
 // closed. The queue pair lives on while f blocks. Nil cancels.
 func (h *Host) BeforeDestroy(f func()) {

@@ -154,12 +154,32 @@ func (h *Host) RouteBySource() {
 	h.routesBySource = true
 }
 
-// LacksRoute implements [verbs.Driver].
-func (h *Host) LacksRoute(_ int, src, dst netip.Addr) bool {
+// Route implements [verbs.Driver].
+func (h *Host) Route(_ int, src, dst netip.Addr) verbs.Route {
 	h.f.mu.Lock()
 	defer h.f.unlock()
-	from, to := h.f.byAddr[src], h.f.byAddr[dst]
-	return from == nil || to == nil || !from.routes(to)
+	switch from, to := h.f.byAddr[src], h.f.byAddr[dst]; {
+	case from == nil || to == nil || !from.routes(to):
+		return verbs.NoRoute
+	case from.Subnet != to.Subnet:
+		return verbs.ViaRouter
+	}
+	return verbs.OnLink
+}
+
+// Ports implements [verbs.Driver].
+func (h *Host) Ports() []verbs.PortSummary {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	var ports []verbs.PortSummary
+	for _, a := range h.adapters {
+		if !a.removed {
+			ports = append(ports, verbs.PortSummary{
+				Device: a.name, Num: onlyPort, Active: a.up(), InfiniBand: a.InfiniBand, IWARP: a.IWARP, Rate: a.Rate, NUMANode: a.NUMANode,
+			})
+		}
+	}
+	return ports
 }
 
 // DeviceNames lists the host's devices, removed ones too.

@@ -219,8 +219,8 @@ func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort, _ time.Duration) er
 	return nil
 }
 
-// route picks the adapter for dst: its owner, else the first that speaks its
-// transport, else the first that only shares its network.
+// route picks the adapter for dst: its owner, else the first on its subnet or that speaks
+// its transport, else the first that only shares its network.
 func (i *id) route(dst netip.Addr) *adapter {
 	to := i.f.byAddr[dst]
 	if to == nil || !slices.Contains(to.addrs, dst) || to.state != verbs.PortActive {
@@ -236,7 +236,7 @@ func (i *id) route(dst netip.Addr) *adapter {
 		if !a.up() || !a.routes(to) || !from.IsValid() || from != src && !src.IsUnspecified() {
 			continue
 		}
-		if best == nil || a == to || a.speaks(to) && !best.speaks(to) {
+		if best == nil || a == to || a.speaks(to) && !best.speaks(to) || best != to && a.Subnet == to.Subnet && best.Subnet != to.Subnet {
 			best = a
 		}
 	}

@@ -1,6 +1,9 @@
 package simdev
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // A Link says how long things take. With the zero Link a request is delivered
 // inside Post, with no goroutine and, once the queues have grown, no allocation.
@@ -25,8 +28,10 @@ func (f *Fabric) SetLink(l Link) {
 	f.mu.Lock()
 	defer f.unlock()
 	f.link = l
-	f.paced = l.Latency > 0 || l.Jitter > 0 || l.BitsPerSecond > 0
+	f.paced = l.takesTime() || slices.ContainsFunc(f.adapters, func(a *adapter) bool { return a.timing().takesTime() })
 }
+
+func (l Link) takesTime() bool { return l.Latency > 0 || l.Jitter > 0 || l.BitsPerSecond > 0 }
 
 // An instant is a reading of the fabric's clock. Zero is always in the past, so
 // work that is due at once needs no reading.
@@ -42,15 +47,16 @@ func (f *Fabric) now() instant {
 // arrival queues size bytes behind what the adapter is already sending, and
 // says when the last of them reaches the other end.
 func (f *Fabric) arrival(from *adapter, size uint32, now instant) instant {
-	if size > 0 && f.link.BitsPerSecond > 0 {
-		wire := float64(size) * 8 * float64(time.Second) / float64(f.link.BitsPerSecond)
+	link := from.timing()
+	if size > 0 && link.BitsPerSecond > 0 {
+		wire := float64(size) * 8 * float64(time.Second) / float64(link.BitsPerSecond)
 		from.idleAt = max(from.idleAt, now) + time.Duration(wire)
 		now = from.idleAt
 	}
-	if f.link.Jitter > 0 {
-		now += time.Duration(f.jitter.Int64N(int64(f.link.Jitter)))
+	if link.Jitter > 0 {
+		now += time.Duration(f.jitter.Int64N(int64(link.Jitter)))
 	}
-	return now + f.link.Latency
+	return now + link.Latency
 }
 
 func (f *Fabric) registerTime(size int) time.Duration {
@@ -74,38 +80,52 @@ func (f *Fabric) createTime(a *adapter) time.Duration {
 
 // A message is connection management on its way to another host.
 type message struct {
-	due    instant
-	arrive func()
+	from, to *adapter
+	due      instant
+	arrive   func()
 }
 
-// transmit runs arrive once the path has carried it, and never before the
+// transmit runs arrive once the path has carried it to i's peer, and never before the
 // current call is done with its own state.
-func (f *Fabric) transmit(arrive func()) {
-	m := f.control.Add()
-	m.arrive = arrive
-	if f.link.Latency > 0 {
-		m.due = f.now() + f.link.Latency
-		time.AfterFunc(f.link.Latency, func() {
+func (i *id) transmit(arrive func()) {
+	f := i.f
+	m := message{from: i.a, to: f.byAddr[i.remote.Addr()], arrive: arrive}
+	if latency := i.a.timing().Latency; latency > 0 {
+		m.due = f.now() + latency
+		time.AfterFunc(latency, func() {
 			f.mu.Lock()
 			defer f.unlock()
-			f.receive()
 		})
 	}
+	f.control = append(f.control, m)
 }
 
-func (f *Fabric) receive() {
-	for f.control.Len() > 0 && f.path == pathOpen {
-		if due := f.control.Front().due; due != 0 && due > f.now() {
-			return
+// nextMessage returns the index of the oldest message that can arrive, or -1. None
+// overtakes another between the same two adapters.
+func (f *Fabric) nextMessage() int {
+	var held [][2]*adapter
+	for i, m := range f.control {
+		switch way := [2]*adapter{m.from, m.to}; {
+		case m.from.pathTo(m.to) != pathOpen || slices.Contains(held, way):
+		case m.due != 0 && m.due > f.now():
+			held = append(held, way)
+		default:
+			return i
 		}
-		f.control.Pop().arrive()
 	}
+	return -1
 }
 
 // unlock ends every call. It first delivers the control messages that are due.
 func (f *Fabric) unlock() {
-	if f.control.Len() > 0 {
-		f.receive()
+	for len(f.control) > 0 && f.path == pathOpen {
+		i := f.nextMessage()
+		if i < 0 {
+			break
+		}
+		arrive := f.control[i].arrive
+		f.control = slices.Delete(f.control, i, i+1)
+		arrive()
 	}
 	f.mu.Unlock()
 }

@@ -76,7 +76,7 @@ func (q *qp) Modify(attr *verbs.QPAttr, mask verbs.QPMask) error {
 		return nil
 	case q.dead() && (!ending || mask&verbs.MaskState == 0):
 		return syscall.EINVAL // This is not misuse, since the error may have come at any moment.
-	case q.id != nil && q.id.ended && q.f.path != pathOpen:
+	case q.id != nil && q.id.ended && q.path() != pathOpen:
 		return syscall.EINVAL // All iWARP is held to cxgb4, which takes no change while it waits to close.
 	}
 	problem := q.checkMask(next.State, mask&^verbs.MaskState)

@@ -197,6 +197,9 @@ func (q *qp) start(r *request) {
 		q.flush()
 		return
 	}
+	if r.Op != opBind {
+		q.d.a.sent += int64(r.Len)
+	}
 	if f := q.f; f.paced && r.Op != opBind && !q.loopsBack() {
 		size := r.Len
 		if r.Op == verbs.OpRead {

@@ -16,7 +16,13 @@ type Profile struct {
 	NoRC        bool     // NewQP fails with EOPNOTSUPP.
 	Windows     bool     // The device has type 2 memory windows.
 	Network     int      // Devices reach only those with the same number.
+	Subnet      int      // Those of one network that differ in this have a router between them.
 	PKeys       []uint16 // This is the partition table. Nil means only the default key.
+
+	// Rate is in bits a second. The port reports it, and sends at it unless a [Link] has a
+	// rate. Zero is unknown, and unlimited.
+	Rate     int64
+	NUMANode int // A negative node is unknown.
 
 	MTU         int
 	LowersMTU   bool // A path MTU above the port's is silently lowered.

@@ -45,7 +45,7 @@ func (q *qp) deliverNext(now instant) bool {
 		r.status = verbs.RetryExceeded
 	}
 	if f := q.f; f.paced && r.onWire {
-		r.due = now + f.link.Latency
+		r.due = now + q.peer.d.a.timing().Latency
 		if r.Op == verbs.OpRead {
 			r.due = f.arrival(q.peer.d.a, r.Len, now)
 		}
@@ -61,7 +61,7 @@ func (q *qp) completeOldest(now instant) bool {
 		return false
 	}
 	r := q.sends.Front()
-	if r.due > now || r.onWire && q.f.path != pathOpen {
+	if r.due > now || r.onWire && q.path() != pathOpen {
 		return false
 	}
 	q.delivered--
@@ -111,7 +111,7 @@ func (q *qp) schedule(now instant) {
 		f.stalled = append(f.stalled, q)
 	}
 	switch {
-	case !stuck || f.path == pathMuted || q.attr.Timeout == 0 && !q.d.a.IWARP:
+	case !stuck || q.path() == pathMuted || q.attr.Timeout == 0 && !q.d.a.IWARP:
 		q.resend = resend{}
 	case q.resend.giveUpAt == 0:
 		q.resend = resend{since: now, giveUpAt: now + q.retryTime()}

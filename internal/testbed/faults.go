@@ -16,11 +16,37 @@ type GuestLink struct {
 	Device, netdev, subnet string
 }
 
-// LinkOf returns the link of rxe0 or siw0.
+var guestLinks = map[string]GuestLink{
+	"rxe0": {"rxe0", "roce0", "192.0.2"},
+	"siw0": {"siw0", "iwarp0", "198.51.100"},
+	"rxe1": {"rxe1", "iwarp0", "198.51.100"},
+}
+
+// LinkOf returns the link of rxe0 or siw0, or of the rxe1 that [TwoRails] makes.
 func LinkOf(device string) (GuestLink, bool) {
-	link, ok := map[string]GuestLink{"rxe0": {device, "roce0", "192.0.2"}, "siw0": {device, "iwarp0", "198.51.100"}}[device]
+	link, ok := guestLinks[device]
 	return link, ok
 }
+
+// TwoRails gives each guest of a pair soft-RoCE on its second cable too, until the test
+// ends, and returns when both have it. Call it before anything that opens a device, whose
+// clean-up must come first.
+func TwoRails(tb testing.TB) [2]GuestLink {
+	tb.Helper()
+	Host(tb)
+	iwarp, roce := guestLinks["siw0"].Remove(), guestLinks["rxe1"].Remove()
+	Shell(tb, iwarp.Cause+"; "+roce.Mend)
+	tb.Cleanup(func() {
+		Shell(tb, "if [ -e /sys/class/infiniband/rxe1 ]; then "+roce.Cause+"; fi; "+iwarp.Mend)
+		if !tb.Failed() {
+			Meet(tb, "one rail")
+		}
+	})
+	Meet(tb, "two rails")
+	return [2]GuestLink{guestLinks["rxe0"], guestLinks["rxe1"]}
+}
+
+func (l GuestLink) driver() string { return strings.TrimRight(l.Device, "0123456789") }
 
 // Addr returns the address of guest 1 or 2 on the link.
 func (l GuestLink) Addr(host int) netip.Addr {
@@ -33,10 +59,20 @@ type Fault struct{ Name, Cause, Mend string }
 // Drop drops RDMA's incoming packets, and leaves the rest of IP alive. iWARP uses
 // the TCP port rdmaPort. Within one guest soft-RoCE passes no firewall.
 func (l GuestLink) Drop(rdmaPort int) Fault {
-	if l.Device == "rxe0" {
-		return l.firewall("drop", "udp dport 4791 drop")
+	if l.driver() == "rxe" {
+		return l.firewall("drop", "iifname "+l.netdev+" udp dport 4791 drop")
 	}
 	return l.firewall("drop", fmt.Sprintf("tcp dport %d drop; tcp sport %[1]d drop", rdmaPort))
+}
+
+// DropLarge drops RoCE's incoming packets of more than 1,500 bytes.
+func (l GuestLink) DropLarge() Fault {
+	return l.firewall("large", "iifname "+l.netdev+" udp dport 4791 meta length gt 1500 drop")
+}
+
+// Down takes the link's interface down, and with it the port and TCP over it.
+func (l GuestLink) Down() Fault {
+	return Fault{"down", "ip link set " + l.netdev + " down", "ip link set " + l.netdev + " up"}
 }
 
 // Isolate drops everything that comes in on the link.
@@ -58,7 +94,7 @@ func (l GuestLink) Lose() Fault {
 // Remove deletes the device, which takes until every process has let go of it.
 func (l GuestLink) Remove() Fault {
 	return Fault{"remove", "rdma link delete " + l.Device,
-		fmt.Sprintf("rdma link add %s type %s netdev %s; chmod 666 /dev/infiniband/*", l.Device, strings.TrimSuffix(l.Device, "0"), l.netdev)}
+		fmt.Sprintf("rdma link add %s type %s netdev %s; chmod 666 /dev/infiniband/*", l.Device, l.driver(), l.netdev)}
 }
 
 // Meet waits until the other guest of a pair has come to the same point of the

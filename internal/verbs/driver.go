@@ -44,10 +44,11 @@ type Driver interface {
 	// not change the result.
 	Addresses() ([]AddressGroup, error)
 
-	// LacksRoute reports whether it is known that no route leads from src to dst through
-	// src's interface. It sends nothing. rdma_cm would take dst for a neighbour then, and
-	// wait for it to answer.
-	LacksRoute(iface int, src, dst netip.Addr) bool
+	// Route says how dst is reached from src through src's interface. It sends nothing.
+	Route(iface int, src, dst netip.Addr) Route
+
+	// Ports lists the ports of all devices, as far as that can be done without opening one.
+	Ports() []PortSummary
 
 	// Memory reports the process's limits as they are now.
 	Memory() Memory

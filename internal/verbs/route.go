@@ -10,25 +10,47 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// lacksRoute reports whether the kernel says that no route leads from src to dst through
-// the interface. It is "ip route get fibmatch DST from SRC oif INTERFACE".
-func lacksRoute(iface int, src, dst netip.Addr) bool {
+// findRoute is "ip route get fibmatch DST from SRC oif INTERFACE".
+func findRoute(iface int, src, dst netip.Addr) Route {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
-		return false
+		return UnknownRoute
 	}
 	defer discard(fd)
 	if unix.Sendto(fd, routeQuery(iface, src, dst), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}) != nil {
-		return false
+		return UnknownRoute
 	}
-	// The kernel has answered by the time that the send returns. A route's details may be cut off.
-	var answer [unix.SizeofNlMsghdr + 4]byte
+	// The kernel has answered by the time that the send returns.
+	var answer [4 << 10]byte
 	n, _, err := unix.Recvfrom(fd, answer[:], unix.MSG_DONTWAIT)
-	if err != nil || n < len(answer) || binary.NativeEndian.Uint16(answer[4:]) != unix.NLMSG_ERROR {
-		return false
+	if err != nil {
+		return UnknownRoute
 	}
-	errno := syscall.Errno(-int32(binary.NativeEndian.Uint32(answer[unix.SizeofNlMsghdr:])))
-	return errno == unix.ENETUNREACH || errno == unix.EHOSTUNREACH
+	return parseRoute(answer[:n])
+}
+
+func parseRoute(answer []byte) Route {
+	messages, err := syscall.ParseNetlinkMessage(answer)
+	if err != nil || len(messages) == 0 || len(messages[0].Data) < unix.SizeofRtMsg {
+		return UnknownRoute
+	}
+	m := &messages[0]
+	if m.Header.Type == unix.NLMSG_ERROR {
+		if errno := syscall.Errno(-int32(binary.NativeEndian.Uint32(m.Data))); errno == unix.ENETUNREACH || errno == unix.EHOSTUNREACH {
+			return NoRoute
+		}
+		return UnknownRoute
+	}
+	attrs, err := syscall.ParseNetlinkRouteAttr(m)
+	if err != nil {
+		return UnknownRoute
+	}
+	for _, a := range attrs {
+		if kind := a.Attr.Type; kind == unix.RTA_GATEWAY || kind == unix.RTA_VIA || kind == unix.RTA_MULTIPATH {
+			return ViaRouter
+		}
+	}
+	return OnLink
 }
 
 func routeQuery(iface int, src, dst netip.Addr) []byte {

@@ -102,9 +102,14 @@ func (s *system) OpenCM() (CM, error) {
 
 func (*system) Addresses() ([]AddressGroup, error) { return addresses.read() }
 
-func (*system) LacksRoute(iface int, src, dst netip.Addr) bool {
+func (*system) Route(iface int, src, dst netip.Addr) Route {
 	defer hostLane.enter("").leave()
-	return lacksRoute(iface, src, dst)
+	return findRoute(iface, src, dst)
+}
+
+func (*system) Ports() []PortSummary {
+	defer hostLane.enter("").leave()
+	return readPorts(os.DirFS("/sys/class/infiniband"))
 }
 
 func (*system) Memory() Memory { return processMemory() }
