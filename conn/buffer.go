@@ -93,8 +93,22 @@ func (b Buffer) Slice(from, to int) Buffer {
 	return b.t.newBuffer(b.part.Cut(from, to).Retain())
 }
 
+// Section is [Buffer.Slice] for bytes that are to be waited for by themselves. Wait on a
+// section ignores the rest of the allocation: it returns once the slices of that section
+// have been released, and every connection is done with them.
+//
+// So to learn when one send, Put or Get is over, pass the call a slice of a section, and
+// wait on the section. Making one allocates, so keep it for the next call.
+func (b Buffer) Section(from, to int) Buffer {
+	if !b.live() {
+		return Buffer{}
+	}
+	return b.t.newBuffer(b.part.Cut(from, to).Section())
+}
+
 // Wait returns once b is the only reference to its memory: every slice has been
-// released, and every connection is done with it.
+// released, and every connection is done with it. That is the whole allocation, unless b
+// is a [Buffer.Section] or a slice of one.
 func (b Buffer) Wait(ctx context.Context) error {
 	if !b.live() {
 		return ErrReleased
@@ -124,9 +138,8 @@ func (b Buffer) takeOver() bool {
 	return true
 }
 
-// passTo runs call, which retains what it needs of b, and releases b if call
-// succeeds. If written is set, read-only memory is refused.
-func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
+// lendTo runs call on b's memory. If written is set, read-only memory is refused.
+func (b Buffer) lendTo(written bool, call func(buffer.Part) error) error {
 	switch {
 	case !b.live():
 		return ErrReleased
@@ -135,9 +148,14 @@ func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
 	}
 	// A Release that races with the call must not free the memory under it.
 	defer b.part.Retain().Release()
-	if err := call(b.part); err != nil {
+	return call(b.part)
+}
+
+// passTo is lendTo for a call that retains what it needs of b. It releases b if call succeeds.
+func (b Buffer) passTo(written bool, call func(buffer.Part) error) error {
+	if err := b.lendTo(written, call); err != nil {
 		return err
 	}
-	_ = b.Release() // If it lost that race, the call has still been made.
+	_ = b.Release() // If it lost a race with another, the call has still been made.
 	return nil
 }

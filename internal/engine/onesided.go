@@ -1,12 +1,21 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"net"
+	"time"
 
-	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/path"
 	"github.com/verbline/verbline/internal/rma"
-	"github.com/verbline/verbline/internal/wire"
+)
+
+const (
+	// haltPatience is how long a link may finish no transfer while a cancelled batch waits for it.
+	haltPatience = 250 * time.Millisecond
+
+	// That time is counted in steps, so that a process that was paused does not blame the link.
+	haltStep = 50 * time.Millisecond
 )
 
 // Do carries out r, and returns when that has no more need of the caller's slices.
@@ -37,6 +46,8 @@ func (m *Messages) do(ctx context.Context, r *rma.Request, w *waiter) (word uint
 			err = m.sendError(ctx)
 		}
 		if err != nil {
+			initiator.Halt(op)
+			m.awaitDevice(op, w)
 			return 0, initiator.Abandon(op, err)
 		}
 	}
@@ -45,6 +56,43 @@ func (m *Messages) do(ctx context.Context, r *rma.Request, w *waiter) (word uint
 		return 0, err
 	}
 	return word, nil
+}
+
+// awaitDevice waits until no request can touch the buffer of a batch that has been halted.
+// A posted request cannot be withdrawn, so if they stall, only the end of the link does that.
+func (m *Messages) awaitDevice(op *rma.Operation, w *waiter) {
+	if op.OnDevice() == 0 {
+		return
+	}
+	e, patience := m.e, haltPatience
+	if e.cfg.Strict {
+		patience = max(patience, cmp.Or(e.cfg.PathTimeout, time.Second)) // The connection would end too.
+	}
+	step := &deadline{waiter: w}
+	step.set(e, time.Now().Add(haltStep))
+	defer step.clear()
+	for transfers, stalled := e.transfersDone(), time.Duration(0); op.OnDevice() > 0; {
+		e.wait(w)
+		if !step.passed || op.OnDevice() == 0 {
+			continue
+		}
+		stalled += haltStep
+		if now := e.transfersDone(); now != transfers {
+			transfers, stalled = now, 0
+		}
+		if stalled >= patience && e.running != nil {
+			e.act(e.path.LinkFailed(path.Cause{Err: path.ErrStalled, Authority: path.Local}))
+		}
+		step.set(e, time.Now().Add(haltStep))
+	}
+}
+
+// transfersDone returns how many transfers the active link has finished.
+func (e *Engine) transfersDone() uint64 {
+	if e.running == nil {
+		return 0
+	}
+	return e.running.Counts().Transfers
 }
 
 // replyError returns why a call that waits for the peer must give up, or nil.
@@ -81,74 +129,10 @@ func (m *Messages) Flush(ctx context.Context) error {
 			continue
 		}
 		if err := m.replyError(ctx); err != nil {
+			flush.GiveUp()
 			return rma.Unknown(err)
 		}
 		e.waitContext(ctx, w)
 	}
 	return flush.Result()
-}
-
-// Expose opens part to the peer, and retains it until the window is revoked. It
-// returns the window's number once the peer's library knows of it.
-func (m *Messages) Expose(ctx context.Context, part buffer.Part, rights wire.Rights) (uint64, error) {
-	e := m.e
-	e.mu.Lock()
-	defer e.unlock()
-	if err := m.sendError(ctx); err != nil {
-		return 0, err
-	}
-	window, err := m.rma.Target.Expose(part, rights)
-	if err != nil {
-		return 0, err
-	}
-	w := e.callers.join(&e.callers.others)
-	defer e.callers.leave(w)
-
-	window.Notify(w)
-	err = m.waitUntil(ctx, w, func() bool { return !window.NeedsKey() })
-	if err == nil {
-		out := &e.stream.Out
-		out.AskAck()
-		w.mark = out.Written()
-		e.callers.ackWaiters.Push(&w.node)
-		err = m.waitUntil(ctx, w, func() bool { return out.Acked() >= w.mark })
-	}
-	if err != nil {
-		m.rma.Target.Withdraw(window)
-		return 0, err
-	}
-	return window.ID(), nil
-}
-
-// Revoke waits for the peer to finish with a window. Whatever it returns, the peer
-// can then no longer reach the memory; but if the peer had not answered, one of its
-// requests may still break the link.
-func (m *Messages) Revoke(ctx context.Context, id uint64) error {
-	e := m.e
-	e.mu.Lock()
-	defer e.unlock()
-	window := m.rma.Target.Revoke(id)
-	if window == nil {
-		return nil
-	}
-	w := e.callers.join(&e.callers.others)
-	defer e.callers.leave(w)
-
-	window.Notify(w)
-	err := m.waitUntil(ctx, w, window.Closed)
-	window.Close()
-	if !e.stream.End.Writable() {
-		return nil // The connection's end revokes all windows.
-	}
-	return err
-}
-
-// waitUntil waits until ready holds, or a call that sends must give up.
-func (m *Messages) waitUntil(ctx context.Context, w *waiter, ready func() bool) error {
-	for {
-		if err := m.sendError(ctx); err != nil || ready() {
-			return err
-		}
-		m.e.waitContext(ctx, w)
-	}
 }
