@@ -45,6 +45,7 @@ linters:
             - github.com/verbline/verbline/internal/card
             - github.com/verbline/verbline/internal/hint
             - github.com/verbline/verbline/internal/known
+            - github.com/verbline/verbline/internal/ports
             - github.com/verbline/verbline/internal/rnr
             - github.com/verbline/verbline/internal/size
             - github.com/verbline/verbline/internal/verbs

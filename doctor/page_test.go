@@ -130,7 +130,7 @@ func TestPageHasEveryExportedError(t *testing.T) {
 
 func TestPageQuotesOnlyTextsThatTheCodeHas(t *testing.T) {
 	var literals []string
-	for _, pkg := range []string{"rdma", "conn", "internal/link/rc", "internal/path", "internal/rma", "internal/engine", "internal/handshake", "internal/stream", "internal/message", "internal/verbs", "internal/wire", "internal/size"} {
+	for _, pkg := range []string{"rdma", "conn", "internal/link/rc", "internal/path", "internal/rma", "internal/engine", "internal/handshake", "internal/stream", "internal/message", "internal/verbs", "internal/wire", "internal/size", "internal/ports"} {
 		for _, literal := range nodes[*ast.BasicLit](t, pkg) {
 			literals = append(literals, firstString(literal))
 		}

@@ -107,11 +107,12 @@ func (h *Host) deviceNames(sel Selector) ([]string, error) {
 	case sel.Device == "":
 		return names, nil
 	}
-	i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, sel.Device) })
-	if i < 0 {
+	list := sel.list()
+	chosen := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !list.Has(name, 0) })
+	if len(chosen) == 0 {
 		return nil, &OpError{Op: "find " + sel.Device, Err: ErrNoDevice, Hint: "this host has " + strings.Join(names, ", ")}
 	}
-	return names[i : i+1], nil
+	return chosen, nil
 }
 
 func (h *Host) eachPortOf(names []string, sel Selector, visit func(*device, Port) bool) error {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/known"
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -59,8 +60,9 @@ type Listener struct {
 	watch    *time.Timer          // It runs checkAddresses.
 
 	mu        sync.Mutex
-	endpoints []Endpoint // These are the bindings' as of the last change.
-	cm        verbs.CM   // This is the channel of the newest binding that there has been.
+	endpoints []Endpoint              // These are the bindings' as of the last change.
+	ports     map[netip.Addr]ports.ID // It has each endpoint's port.
+	cm        verbs.CM                // This is the channel of the newest binding that there has been.
 }
 
 type binding struct {
@@ -122,15 +124,21 @@ func (l *Listener) published() []Endpoint {
 	return slices.Clone(l.endpoints)
 }
 
+func (l *Listener) portOf(addr netip.Addr) ports.ID {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ports[addr]
+}
+
 // publish makes the bindings the listener's endpoints. The caller has l.changing.
 func (l *Listener) publish() {
-	endpoints := make([]Endpoint, len(l.bound))
+	endpoints, ids := make([]Endpoint, len(l.bound)), make(map[netip.Addr]ports.ID, len(l.bound))
 	for i, b := range l.bound {
-		endpoints[i] = b.Endpoint
+		endpoints[i], ids[b.Addr.Addr()] = b.Endpoint, ports.ID{Device: b.dev.name, Num: int(b.port)}
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.endpoints = endpoints
+	l.endpoints, l.ports = endpoints, ids
 	if len(l.bound) > 0 {
 		l.cm = l.bound[len(l.bound)-1].id.m.cm
 	}
@@ -208,11 +216,11 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 	if err != nil {
 		return err
 	}
-	ports, err := b.dev.usablePorts(Selector{Port: int(portNum)})
+	usable, err := b.dev.usablePorts(Selector{Port: int(portNum)})
 	if err != nil {
 		return err
 	}
-	b.Endpoint = Endpoint{Addr: netip.AddrPortFrom(addr, id.raw.LocalAddr().Port()), MTU: ports[0].MTU, IWARP: b.dev.attr.IWARP}
+	b.Endpoint = Endpoint{Addr: netip.AddrPortFrom(addr, id.raw.LocalAddr().Port()), MTU: usable[0].MTU, IWARP: b.dev.attr.IWARP}
 
 	ended := func(error) { go l.unbind(b) }
 	b.tag, err = b.dev.watch(ended)

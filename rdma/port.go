@@ -3,10 +3,10 @@ package rdma
 import (
 	"fmt"
 	"net/netip"
-	"strconv"
 	"strings"
 
 	"github.com/verbline/verbline/internal/hint"
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -22,25 +22,48 @@ type Port struct {
 
 // A Selector narrows the choice of ports. The zero value matches them all.
 type Selector struct {
-	Device string // Device is a device's name, in any letter case. Empty matches every device.
-	Port   int    // Port is a port's number, from 1. Zero matches every port.
+	// Device is a device's name, in any letter case, or a list such as "mlx5_0,mlx5_1:1".
+	// Empty matches every device.
+	Device string
+
+	Port int // Port is a port's number, from 1. Zero matches every port.
 }
 
-// ParseSelector reads "rxe0", "qedr1:1", or "" for any port.
+// ParseSelector reads "rxe0", "qedr1:1", a list of those with commas between them, or ""
+// for any port. A list is kept whole in Device.
 func ParseSelector(s string) (Selector, error) {
-	name, port, hasPort := strings.Cut(s, ":")
-	if !hasPort {
-		return Selector{Device: name}, nil
+	list, err := ports.ParseList(s)
+	switch {
+	case err != nil:
+		return Selector{}, err
+	case len(list) == 1:
+		return Selector{Device: list[0].Device, Port: list[0].Num}, nil
 	}
-	num, err := strconv.ParseUint(port, 10, 8)
-	if err != nil || num == 0 || name == "" {
-		return Selector{}, fmt.Errorf("%q is not a device: use a name such as mlx5_0, or one with a port from 1, such as mlx5_0:1", s)
+	return Selector{Device: s}, nil
+}
+
+// list returns the devices and ports that Device names. What is no list is taken for a
+// name, which no device has.
+func (s Selector) list() ports.List {
+	list, err := ports.ParseList(s.Device)
+	if err != nil {
+		return ports.List{{Device: s.Device}}
 	}
-	return Selector{Device: name, Port: int(num)}, nil
+	return list
 }
 
 func (s Selector) matches(device string, port int) bool {
-	return (s.Device == "" || strings.EqualFold(s.Device, device)) && (s.Port == 0 || s.Port == port)
+	return (s.Port == 0 || s.Port == port) && (strings.EqualFold(s.Device, device) || s.list().Has(device, port))
+}
+
+// portOn returns the number of a port that the selector asks for on a device, or 0.
+func (s Selector) portOn(device string) int {
+	for _, id := range s.list() {
+		if s.Port == 0 && strings.EqualFold(id.Device, device) {
+			return id.Num
+		}
+	}
+	return s.Port
 }
 
 // usablePorts lists the device's active ports, or says why there are none.
@@ -48,7 +71,7 @@ func (d *device) usablePorts(sel Selector) ([]Port, error) {
 	if err := d.checkRC(); err != nil {
 		return nil, err
 	}
-	var ports []Port
+	var usable []Port
 	var causes []error
 	for num := 1; num <= int(d.attr.Ports); num++ {
 		if !sel.matches(d.name, num) {
@@ -57,14 +80,14 @@ func (d *device) usablePorts(sel Selector) ([]Port, error) {
 		port, _, err := d.activePort(uint8(num))
 		causes = append(causes, err)
 		if err == nil {
-			ports = append(ports, port)
+			usable = append(usable, port)
 		}
 	}
 	switch {
-	case len(ports) > 0:
-		return ports, nil
+	case len(usable) > 0:
+		return usable, nil
 	case len(causes) == 0:
-		return nil, &OpError{Op: fmt.Sprintf("find port %d", sel.Port), Device: d.name, Err: ErrNoDevice,
+		return nil, &OpError{Op: fmt.Sprintf("find port %d", sel.portOn(d.name)), Device: d.name, Err: ErrNoDevice,
 			Hint: fmt.Sprintf("its ports are 1 to %d", d.attr.Ports)}
 	}
 	return nil, joinCauses(causes)

@@ -53,6 +53,7 @@ func (h *Host) newQueuePair(deviceName string, portNum uint8) (_ *QueuePair, err
 	if err != nil {
 		return nil, err
 	}
+	h.survey.load.add(q.port, 1)
 	sizes, ringBytes, probeErr := dev.probeQueues()
 	// If both fail, a spent budget is the better explanation.
 	if err := h.budget.charge(ringBytes); err != nil {
@@ -222,6 +223,9 @@ func (q *QueuePair) destroy() {
 	}
 	q.releaseProof()
 	q.dev.host.budget.refund(q.ringBytes)
+	if q.port.Num != 0 {
+		q.dev.host.survey.load.add(q.port, -1)
+	}
 	q.dev.release()
 }
 

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/verbline/verbline/internal/ports"
 )
 
 const (
@@ -36,9 +38,10 @@ type destination struct {
 
 // A sourceBook holds the host's sources, and which of them has led to each peer.
 type sourceBook struct {
-	listing turn // It guards the two fields below it.
+	listing turn // It guards the three fields below it.
 	all     []source
 	listed  time.Time
+	leads   map[destination][]ports.Lead // These were found from all.
 
 	mu     sync.Mutex
 	worked map[destination]netip.Addr
@@ -72,19 +75,51 @@ func (b *sourceBook) remember(to destination, src netip.Addr) {
 // sources lists the addresses on the ports that sel matches, as far as they can be
 // found before ctx ends.
 func (h *Host) sources(ctx context.Context, sel Selector) []source {
+	b := h.openSourceBook(ctx)
+	if b == nil {
+		return nil
+	}
+	defer b.listing.give()
+	return b.on(sel)
+}
+
+// leads lists the ports that have a route to a destination. The caller must not change the result.
+func (h *Host) leads(ctx context.Context, to destination) []ports.Lead {
+	driver, err := h.load()
+	if err != nil {
+		return nil
+	}
+	b := h.openSourceBook(ctx)
+	if b == nil {
+		return nil
+	}
+	defer b.listing.give()
+	leads, known := b.leads[to]
+	if !known {
+		leads = findLeads(driver, b.on(to.sel), to.addr)
+		b.leads[to] = leads
+	}
+	return leads
+}
+
+// openSourceBook returns the book with a recent list, or nil if ctx ends first. The caller
+// must give back its turn.
+func (h *Host) openSourceBook(ctx context.Context) *sourceBook {
 	b := h.survey.sources
 	select {
 	case b.listing <- struct{}{}:
-		defer b.listing.give()
 	case <-ctx.Done():
 		return nil
 	}
-	all := b.all
-	if len(all) == 0 || time.Since(b.listed) > sourcesFor {
-		all = h.findSources()
-		b.all, b.listed = all, time.Now()
+	if len(b.all) == 0 || time.Since(b.listed) > sourcesFor {
+		b.all = h.findSources()
+		b.listed, b.leads = time.Now(), map[destination][]ports.Lead{}
 	}
-	return slices.DeleteFunc(slices.Clone(all), func(s source) bool { return !sel.matches(s.device, s.port) })
+	return b
+}
+
+func (b *sourceBook) on(sel Selector) []source {
+	return slices.DeleteFunc(slices.Clone(b.all), func(s source) bool { return !sel.matches(s.device, s.port) })
 }
 
 // findSources takes an interface's addresses to be on one port, so it binds only until

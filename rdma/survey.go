@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/known"
+	"github.com/verbline/verbline/internal/ports"
 )
 
 const (
@@ -24,10 +25,12 @@ const (
 type survey struct {
 	sources *sourceBook
 	routing chan struct{} // It has a place for each route that is being resolved.
+	load    portLoad
 
 	mu        sync.Mutex
 	usable    map[Selector]*known.Fact[struct{}]
 	sites     map[Selector]*known.Fact[[]LocalSite]
+	active    map[Selector]*known.Fact[[]ports.Port]
 	listeners map[*Listener]struct{}
 }
 
@@ -37,6 +40,7 @@ func newSurvey() *survey {
 		routing:   make(chan struct{}, maxRouting),
 		usable:    map[Selector]*known.Fact[struct{}]{},
 		sites:     map[Selector]*known.Fact[[]LocalSite]{},
+		active:    map[Selector]*known.Fact[[]ports.Port]{},
 		listeners: map[*Listener]struct{}{},
 	}
 }
@@ -108,6 +112,9 @@ func (s *survey) portChanged() {
 	for _, fact := range s.sites {
 		fact.Refresh()
 	}
+	for _, fact := range s.active {
+		fact.Refresh()
+	}
 	for l := range s.listeners {
 		l.scans.Refresh()
 	}
@@ -122,6 +129,9 @@ func (s *survey) deviceRemoved() {
 		fact.Forget()
 	}
 	for _, fact := range s.sites {
+		fact.Forget()
+	}
+	for _, fact := range s.active {
 		fact.Forget()
 	}
 }

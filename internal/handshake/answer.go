@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -128,34 +129,74 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 		return refused, lines.Send(&wire.Line{Offer: offer})
 	}
 
-	token, requests, forget := s.expectRequest()
-	defer forget()
-	offer.Token, offer.TrafficClass = token[:], s.Options.TrafficClass
-	if err := lines.Send(&wire.Line{Offer: offer}); err != nil {
-		return Outcome{}, err
+	offer.TrafficClass = s.Options.TrafficClass
+	r := answerRounds{Side: s, lines: lines, hello: hello, call: call, sites: sites, release: func() {}}
+	if (s.Features & hello.Features).Has(wire.Rails) {
+		r.left = maxRounds - 1
+		r.release = s.describePorts(offer, s.portsOf(offer.Endpoints), portsOfSites(sites))
+		r.severalPorts = len(offer.Ports) > 0
 	}
-	a := beginAttempt(ctx, lines, s.PathTimeoutWith(hello.Terms))
+	defer r.release()
 	timeout := answerTimeout
 	if s.mustQueue(hello.Terms) {
 		timeout += QueueTimeout
 	}
+	for {
+		outcome, again, err := r.round(ctx, offer, timeout)
+		if !again {
+			return outcome, err
+		}
+		offer, timeout = &wire.Offer{Terms: offer.Terms}, answerTimeout
+		r.left--
+	}
+}
+
+// answerRounds is the listener's state from the first offer to the last verdicts.
+type answerRounds struct {
+	*Side
+	lines Lines
+	hello *wire.Hello
+	call  Call
+	sites []rdma.LocalSite
+
+	left         int // The dialler may have this many more rounds.
+	severalPorts bool
+	release      func() // It gives up the claims on ports.
+}
+
+// round sends offer with a new token, and follows it to the verdicts.
+func (r *answerRounds) round(ctx context.Context, offer *wire.Offer, timeout time.Duration) (_ Outcome, again bool, err error) {
+	token, requests, forget := r.expectRequest()
+	defer forget()
+	offer.Token = token[:]
+	if err := r.lines.Send(&wire.Line{Offer: offer}); err != nil {
+		return Outcome{}, false, err
+	}
+	a := beginAttempt(ctx, r.lines, r.PathTimeoutWith(r.hello.Terms))
+	a.adopted = r.release
 	defer a.limit(timeout)()
 
-	var err error
 	select {
-	case r := <-requests:
-		err = s.inTurn(a, r.Reject, func() error { return accept(a, r) })
+	case request := <-requests:
+		err = r.inTurn(a, request.Reject, func() error { return accept(a, request) })
 	case line := <-a.step:
-		err = s.inTurn(a, func() {}, func() error { return s.answerPairs(a, line, token[:], sites) })
+		err = r.inTurn(a, func() {}, func() error { return r.answerPairs(a, line, token[:], r.sites) })
 	case <-a.ctx.Done():
-		err = a.waitError("the peer to connect")
+		err = a.waitError(a.ctx, "the peer to connect")
 	}
-	if err == nil && call.Again {
+	r.release()
+	if err == nil && r.call.Again {
 		// Our yes pauses the payload on TCP until the peer answers, and on iWARP our
 		// proof may still be lost. So the dialler gives its verdict first.
 		a.awaitPeer()
+		if a.peerWantsMore {
+			err = a.verdict
+		}
 	}
-	return a.conclude(err, hello.Terms)
+	own := Classify(err)
+	a.more = r.left > 0 && (own == nil || own.Peer || own.Code == Path || r.severalPorts && blamesPort(own))
+	outcome, err := a.conclude(err, r.hello.Terms)
+	return outcome, err == nil && a.more && a.peerWantsMore, err
 }
 
 // inTurn connects and proves a queue pair when its turn has come. If that takes too long
@@ -208,10 +249,7 @@ func (s *Side) postponement(hello *wire.Hello, call Call) *Refusal {
 // fillOffer lists in offer the ways to reach this side, with the address that was
 // dialled first. It returns the local sites in the offer's order.
 func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSite, *Refusal) {
-	s.mu.Lock()
-	listener := s.listener
-	s.mu.Unlock()
-	endpoints, err := listener.Endpoints()
+	endpoints, err := s.currentListener().Endpoints()
 	for _, e := range endpoints {
 		switch {
 		case s.ByHand || !s.allows(e.Addr.Addr()):
@@ -221,7 +259,7 @@ func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSit
 			offer.Endpoints = append(offer.Endpoints, wire.Endpoint(e))
 		}
 	}
-	offer.Endpoints = offer.Endpoints[:min(len(offer.Endpoints), maxEndpoints)]
+	offer.Endpoints = s.shorten(offer.Endpoints)
 
 	sites := append(s.localSites(), s.sitesWithoutCM(err)...)
 	sites = sites[:min(len(sites), maxSites)]
@@ -236,6 +274,43 @@ func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSit
 		return nil, &Refusal{Code: NoRoute, Err: err, byChoice: true}
 	}
 	return nil, Classify(err)
+}
+
+func (s *Side) currentListener() *rdma.Listener {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.listener
+}
+
+// shorten drops the endpoints that an offer has no room for. The ports take turns, so that
+// one with many addresses hides no other.
+func (s *Side) shorten(endpoints []wire.Endpoint) []wire.Endpoint {
+	if len(endpoints) <= maxEndpoints {
+		return endpoints
+	}
+	taken, turn := map[ports.ID]int{}, map[wire.Endpoint]int{}
+	for i, port := range s.portsOf(endpoints) {
+		turn[endpoints[i]] = taken[port]
+		taken[port]++
+	}
+	slices.SortStableFunc(endpoints, func(a, b wire.Endpoint) int { return turn[a] - turn[b] })
+	return endpoints[:maxEndpoints]
+}
+
+func (s *Side) portsOf(endpoints []wire.Endpoint) []ports.ID {
+	listener, ids := s.currentListener(), make([]ports.ID, len(endpoints))
+	for i, e := range endpoints {
+		ids[i] = portHooks.OfEndpoint(listener, e.Addr.Addr())
+	}
+	return ids
+}
+
+func portsOfSites(sites []rdma.LocalSite) []ports.ID {
+	ids := make([]ports.ID, len(sites))
+	for i, site := range sites {
+		ids[i] = portHooks.OfSite(site)
+	}
+	return ids
 }
 
 // accept connects a queue pair through rdma_cm, tells the dialler that it is ready, and proves it.

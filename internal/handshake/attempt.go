@@ -14,7 +14,7 @@ import (
 
 var errOutOfTurn = errors.New("the peer's handshake has a line out of turn")
 
-// An attempt is the part of a handshake between the offer and the verdicts. It
+// An attempt is one round of a handshake, from an offer to the verdicts. It
 // reads the peer's lines throughout, so that a refusal ends any wait on RDMA.
 type attempt struct {
 	ctx    context.Context // It bounds the steps on RDMA.
@@ -24,11 +24,15 @@ type attempt struct {
 	cancel context.CancelCauseFunc
 
 	pathTimeout time.Duration
+	adopted     func() // If it is set, it is told of each new queue pair.
+	more        bool   // If this side says no, it asks for another round, or agrees to one.
 
-	// heard is closed once verdict and err are set.
+	// heard is closed once the fields below it are set.
 	heard   chan struct{}
 	verdict *Refusal // It is nil if the peer said yes.
 	err     error
+
+	peerWantsMore bool
 }
 
 func beginAttempt(ctx context.Context, lines Lines, pathTimeout time.Duration) *attempt {
@@ -72,12 +76,16 @@ func (a *attempt) awaitVerdict() (*Refusal, error) {
 	case line.Verdict == nil:
 		return nil, errOutOfTurn
 	}
+	a.peerWantsMore = line.Verdict.More && line.Verdict.Refusal != nil
 	return peerRefusal(line.Verdict.Refusal), nil
 }
 
 // adopt makes qp the attempt's link, in place of any earlier one.
 func (a *attempt) adopt(qp *rdma.QueuePair) (err error) {
 	a.closeLink()
+	if a.adopted != nil {
+		a.adopted()
+	}
 	qp.SetPathTimeout(a.pathTimeout)
 	a.link, err = rc.New(qp)
 	return err
@@ -90,9 +98,9 @@ func (a *attempt) closeLink() {
 	}
 }
 
-// waitError says why the attempt's context ended during a wait.
-func (a *attempt) waitError(waitingFor string) error {
-	if err := context.Cause(a.ctx); !errors.Is(err, context.DeadlineExceeded) {
+// waitError says why ctx ended during a wait.
+func (a *attempt) waitError(ctx context.Context, waitingFor string) error {
+	if err := context.Cause(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
 	return a.unreachable(waitingFor)
@@ -121,7 +129,7 @@ func (a *attempt) awaitPeer() {
 func (a *attempt) conclude(failure error, peer wire.Terms) (Outcome, error) {
 	defer a.cancel(nil)
 	own := Classify(failure)
-	err := a.lines.Send(&wire.Line{Verdict: &wire.Verdict{Refusal: Explain(failure)}})
+	err := a.lines.Send(&wire.Line{Verdict: &wire.Verdict{Refusal: Explain(failure), More: a.more && own != nil}})
 	if own != nil {
 		a.closeLink()
 	}

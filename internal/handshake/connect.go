@@ -1,11 +1,9 @@
 package handshake
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -13,114 +11,252 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-// A route is an RDMA address together with the host that offered it, so that no host
-// can get another's address remembered as dead.
-type route struct{ host, offered netip.Addr }
+// maxRounds is how many tokens one handshake may use.
+const maxRounds = 8
 
-// rememberPaths notes which paths worked and which failed, given the handshake's refusal,
-// if any. A dial that was hurried or overloaded is no judge of a failure.
-func (d *dialAttempt) rememberPaths(refusal *Refusal) {
-	if d.via.IsValid() && (refusal == nil || refusal.Code == Path) {
-		d.tried[d.via] = refusal
-	}
-	fair := d.allowed >= minTimeToJudge && (refusal == nil || refusal.Code != Overload)
-	for addr, failure := range d.tried {
-		if failure == nil || fair {
-			d.deadPaths.Put(route{d.Remote.Addr(), addr}, failure)
-		}
-	}
-}
+// A stage is how far a try has come.
+type stage uint8
 
-// recentFailure returns why addr failed recently, or nil.
-func (d *dialAttempt) recentFailure(addr netip.Addr) *Refusal {
-	return d.deadPaths.Get(route{d.Remote.Addr(), addr})
-}
+const (
+	unsent    stage = iota // The listener cannot have noticed it.
+	requested              // The token may have been spent.
+	connected              // The listener has a queue pair for it.
+)
 
-// skip returns why not to try addr, or nil. Only a dial that can go on over TCP is spared
-// the wait for a known failure; the others find out when the path has mended.
-func (d *dialAttempt) skip(addr netip.Addr) *Refusal {
-	if d.Again || d.Strict || d.offer.Strict {
-		return nil
-	}
-	return d.recentFailure(addr)
-}
-
-// connect tries the offered endpoints in turn, and returns the most telling error.
-func (d *dialAttempt) connect() error {
+// setUp tries one way after another, until a queue pair is connected and its path is
+// proved. If none is, it returns the most telling error.
+func (d *dialAttempt) setUp() error {
+	d.listWays()
 	var failure error
-	candidates := d.candidates()
-	for i, endpoint := range candidates {
-		err := d.try(endpoint, i == len(candidates)-1)
+	weight := -1
+	for len(d.ways) > 0 || d.fallBackOnSites(failure) {
+		w, release := d.takeNext()
+		reached, err := d.try(&w, release)
+		release()
 		if err == nil {
+			d.rail = w.Rail
 			return nil
 		}
-		if failure == nil || errors.Is(failure, rdma.ErrNoRoute) && !errors.Is(err, rdma.ErrNoRoute) {
-			failure = err
+		if now := weigh(&w, reached, err); now > weight {
+			failure, weight = err, now
 		}
-		if d.ctx.Err() != nil {
+		goOn, err := d.readyForNext(&w, reached, err)
+		if err != nil {
+			return err
+		}
+		if !goOn {
 			break
 		}
 	}
-	return cmp.Or(failure, d.noCandidates())
+	if failure == nil {
+		return d.noCandidates()
+	}
+	return failure
+}
+
+// weigh says how much a try's error tells.
+func weigh(w *way, reached stage, err error) int {
+	if reached == connected || w.pair != nil {
+		return 2
+	}
+	return count(!errors.Is(err, rdma.ErrNoRoute))
+}
+
+// listWays spares two hosts with one port each all the work of choosing.
+func (d *dialAttempt) listWays() {
+	restricted := d.plan.has(wire.Rails) && len(d.Choice.Only) > 0
+	if !restricted && !d.plan.hasChoice() {
+		d.ways = d.plan.endpointWays()
+		return
+	}
+	d.ways = d.plan.rankedWays(d.ctx)
+	d.rails, d.ranked = railsOf(d.ways), true
+	if restricted {
+		d.ways = slices.DeleteFunc(d.ways, func(w way) bool { return !slices.Contains(d.Choice.Only, w.RailID) })
+		d.hasSites = true
+	}
+}
+
+// fallBackOnSites adds the ways without rdma_cm if that was of no use, as cmErr says, and
+// reports whether there are any.
+func (d *dialAttempt) fallBackOnSites(cmErr error) bool {
+	if d.hasSites || d.via != (route{}) || d.ranked && !lacksCM(cmErr) {
+		return false
+	}
+	d.ways, d.hasSites = d.plan.siteWays(lacksCM(cmErr)), true
+	for i := range d.ways {
+		d.ways[i].class = i
+	}
+	return len(d.ways) > 0
 }
 
 func (d *dialAttempt) noCandidates() error {
 	err := &rdma.OpError{Op: "choose an address", Err: rdma.ErrNoRoute,
 		Hint: "the peer has no IP address on an RDMA device, and no port on this host's fabric"}
-	if len(d.offer.Endpoints) == 0 {
-		return err
+	switch {
+	case len(d.Choice.Only) > 0:
+		err.Hint = "the rails that were asked for no longer lead to the peer"
+	case len(d.offer.Endpoints) > 0:
+		err.Hint = fmt.Sprintf("it offers %v, but Config.Networks allows only %v", d.offer.Endpoints[0].Addr.Addr(), d.Networks)
+		return &Refusal{Code: NoRoute, Err: err, byChoice: true}
 	}
-	err.Hint = fmt.Sprintf("it offers %v, but Config.Networks allows only %v", d.offer.Endpoints[0].Addr.Addr(), d.Networks)
-	return &Refusal{Code: NoRoute, Err: err, byChoice: true}
+	return err
 }
 
-// candidates puts first the address that TCP reached, then those of its family, and last
-// those that failed recently.
-func (d *dialAttempt) candidates() []wire.Endpoint {
-	rank := func(e wire.Endpoint) int {
-		switch addr := e.Addr.Addr(); {
-		case d.recentFailure(addr) != nil:
-			return 3
-		case addr == d.Remote.Addr():
-			return 0
-		case addr.Is4() == d.Remote.Addr().Is4():
-			return 1
-		}
-		return 2
+// try connects a queue pair along w and proves it. It calls made once there is a queue pair.
+func (d *dialAttempt) try(w *way, made func()) (reached stage, err error) {
+	r := w.routeTo(d.Remote.Addr())
+	if refusal := d.skip(r); refusal != nil {
+		return unsent, refusal
 	}
-	list := slices.DeleteFunc(slices.Clone(d.offer.Endpoints), func(e wire.Endpoint) bool {
-		return !e.Addr.IsValid() || !d.allows(e.Addr.Addr())
-	})
-	slices.SortStableFunc(list, func(a, b wire.Endpoint) int { return rank(a) - rank(b) })
-	return list
+	if w.pair != nil {
+		reached, err = d.tryPair(*w.pair, made)
+	} else {
+		reached, err = d.tryEndpoint(w, made)
+	}
+	if reached != unsent {
+		d.via = r
+	}
+	if err == nil {
+		return reached, nil
+	}
+	refusal := Classify(err)
+	dead := errors.Is(err, rdma.ErrNoRoute) || errors.Is(err, rdma.ErrUnreachable) || reached == connected && refusal.Code == Path
+	if dead {
+		d.tried[r] = refusal
+	}
+	if dead || (d.ranked || w.pair != nil) && blamesPort(refusal) {
+		d.chooser.suspect(r)
+		d.suspected = append(d.suspected, r)
+	}
+	return reached, err
 }
 
-// try gives an endpoint half the time that is left, so that a dead one does not
-// hide the next.
-func (d *dialAttempt) try(endpoint wire.Endpoint, last bool) error {
-	addr := endpoint.Addr.Addr()
-	if refusal := d.skip(addr); refusal != nil {
-		return refusal
-	}
-	ctx := d.ctx
-	if !last {
-		deadline, _ := ctx.Deadline()
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
-		defer cancel()
-	}
-	r := request{host: d.Host, options: d.options, endpoint: endpoint, token: d.offer.Token, pathTimeout: d.pathTimeout}
+// blamesPort reports whether another port might do better.
+func blamesPort(r *Refusal) bool {
+	return !r.Lasting() && r.Code != Overload && r.Code != Memory
+}
+
+func (d *dialAttempt) tryEndpoint(w *way, made func()) (stage, error) {
+	r := request{host: d.Host, options: d.options, source: w.source, endpoint: w.endpoint, token: d.token, pathTimeout: d.pathTimeout, made: made}
 	send := r.repeat
-	if endpoint.IWARP || d.recentFailure(addr) != nil {
+	if w.endpoint.IWARP || d.deadPaths.Get(w.routeTo(d.Remote.Addr())) != nil {
 		send = r.once // On iWARP, TCP does the repeating, and a dead path is probed again anyway.
 	}
-	result := send(ctx)
-	d.link, d.timedOut = result.link, d.timedOut || errors.Is(ctx.Err(), context.DeadlineExceeded)
-	if result.sent {
-		d.via = addr
+	var got reply
+	d.closeLink()
+	err := d.within(len(d.ways) > 0, DialTimeout, func(ctx context.Context) error {
+		got = send(ctx)
+		return got.err
+	})
+	if got.sent {
+		// The port has had its turn, and its site would only take the same cable.
+		d.ways = slices.DeleteFunc(d.ways, func(other way) bool { return other.pair != nil && other.port == w.port })
 	}
-	if errors.Is(result.err, rdma.ErrNoRoute) || errors.Is(result.err, rdma.ErrUnreachable) {
-		d.tried[addr] = Classify(result.err)
+	switch {
+	case err != nil && got.sent:
+		return requested, err
+	case err != nil:
+		return unsent, err
 	}
-	return result.err
+	d.link = got.link
+	return connected, d.within(len(d.ways) > 0 && d.mayRenewToken(), DialTimeout, func(ctx context.Context) error {
+		// On soft-iWARP a proof that is sent before the peer is ready can stay unread.
+		if _, err := d.awaitReady(ctx); err != nil {
+			return err
+		}
+		return d.link.Prove(ctx, true)
+	})
+}
+
+// within runs a step. If others may follow, it gets half the time that is left, and no more
+// than most, so that a dead way does not hide the next.
+func (d *dialAttempt) within(othersFollow bool, most time.Duration, step func(context.Context) error) error {
+	ctx := d.ctx
+	if othersFollow {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, min(most, time.Until(d.deadline)/2))
+		defer cancel()
+	}
+	err := step(ctx)
+	d.timedOut = d.timedOut || errors.Is(ctx.Err(), context.DeadlineExceeded)
+	return err
+}
+
+// readyForNext brings the listener to where it can take another try, after w has failed.
+// It reports false if that cannot be done, and an error if the handshake is then over.
+func (d *dialAttempt) readyForNext(w *way, reached stage, failure error) (bool, error) {
+	if d.pairs >= maxPairs {
+		d.ways = slices.DeleteFunc(d.ways, func(w way) bool { return w.pair != nil })
+	}
+	listening, refusal := d.ctx.Err() == nil, Classify(failure)
+	if reached == unsent && listening {
+		return true, nil
+	}
+	onlyPairs := !slices.ContainsFunc(d.ways, func(w way) bool { return w.pair == nil })
+	switch {
+	case len(d.ways) == 0 || !time.Now().Before(d.deadline):
+		return false, nil
+	case w.pair != nil && listening && onlyPairs && refusal.Code == Path && d.plan.has(wire.MorePairs):
+		return true, nil // The next Pair line takes the place of this one.
+	case d.mayRenewToken() && (refusal.Code == Path || d.ranked && blamesPort(refusal)):
+		return true, d.nextRound(failure)
+	}
+	return reached == requested && listening && w.pair == nil, nil
+}
+
+func (d *dialAttempt) mayRenewToken() bool { return d.plan.has(wire.Rails) && d.rounds < maxRounds }
+
+// nextRound gives the verdict no, and takes a new token if the listener goes on. If it does
+// not, the handshake is over, and d.result is set.
+func (d *dialAttempt) nextRound(failure error) error {
+	d.more = true
+	result := d.finish(failure)
+	if result.err == nil && (d.verdict == nil || d.peerWantsMore) {
+		var offer *wire.Offer
+		offer, result.err = ReceiveOffer(d.lines)
+		if result.err == nil {
+			d.beginRound(d.lines, offer.Token)
+			d.limit(time.Until(d.deadline)) // The round's end lifts it.
+			if result.outcome.Refusal == ErrSlowServer {
+				return ErrSlowServer
+			}
+			return d.checkToken()
+		}
+	}
+	d.result = &result
+	return failure
+}
+
+// skip returns why not to try r, or nil. Only a dial that can go on over TCP is spared
+// the wait for a known failure; the others find out when the path has mended.
+func (d *dialAttempt) skip(r route) *Refusal {
+	if d.Again || d.Strict || d.offer.Strict {
+		return nil
+	}
+	return d.deadPaths.Get(r)
+}
+
+// rememberPaths notes which paths worked and which failed, given the handshake's refusal,
+// if any. A dial that was hurried or overloaded is no judge of a failure.
+func (d *dialAttempt) rememberPaths(refusal *Refusal) {
+	if d.via != (route{}) && (refusal == nil || refusal.Code == Path) {
+		d.tried[d.via] = refusal
+	}
+	overloaded := refusal != nil && refusal.Code == Overload
+	if overloaded {
+		for _, r := range d.suspected {
+			d.chooser.acquit(r)
+		}
+	}
+	for r, failure := range d.tried {
+		switch {
+		case failure == nil:
+			d.chooser.acquit(r)
+			d.deadPaths.Put(r, nil)
+		case d.allowed >= minTimeToJudge && !overloaded:
+			d.chooser.suspect(r)
+			d.deadPaths.Put(r, failure)
+		}
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -23,7 +24,8 @@ type Call struct {
 
 	// Only a dialler sets the rest.
 	Timeout time.Duration // Timeout bounds the steps on RDMA.
-	hasTurn bool          // The turn was taken before the hello.
+	Choice  Choice
+	hasTurn bool // The turn was taken before the hello.
 }
 
 // CallOn describes the connection that socket carries.
@@ -82,24 +84,51 @@ func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, 
 	}
 
 	d := dialAttempt{
-		Side: s, Call: call, attempt: beginAttempt(ctx, lines, s.PathTimeoutWith(offer.Terms)), server: s.servers.hold(call.Remote),
-		offer: offer, options: s.Options, began: time.Now(), tried: map[netip.Addr]*Refusal{},
+		Side: s, Call: call, plan: planner{s, offer, call.Remote.Addr()}, server: s.servers.hold(call.Remote),
+		whole: ctx, offer: offer, options: s.Options, began: time.Now(), tried: map[route]*Refusal{},
 	}
 	defer s.servers.release(d.server)
 	d.options.TrafficClass = cmp.Or(d.options.TrafficClass, offer.TrafficClass)
+	d.beginRound(lines, offer.Token)
 	failure := d.run()
-	decided := time.Now()
-	outcome, err := d.conclude(failure, offer.Terms)
-	switch {
-	case err != nil:
-		return outcome, err
-	case outcome.Link != nil:
-		d.server.succeeded()
-	case outcome.Refusal.Code == Path && time.Since(decided) > minTimeToJudge:
-		outcome.Refusal = ErrSlowServer
+	if d.result == nil {
+		result := d.finish(failure)
+		d.result = &result
 	}
+	outcome := d.result.outcome
+	if d.result.err != nil {
+		return Outcome{}, d.result.err
+	}
+	if outcome.Link != nil {
+		d.server.succeeded()
+		port := outcome.Link.Port()
+		outcome.Rail = d.rail
+		outcome.Rail.Local = ports.ID{Device: port.Device, Num: port.Num}
+	}
+	outcome.Rails = d.rails
 	d.rememberPaths(outcome.Refusal)
 	return outcome, nil
+}
+
+func (d *dialAttempt) beginRound(lines Lines, token []byte) {
+	d.attempt, d.token = beginAttempt(d.whole, lines, d.PathTimeoutWith(d.offer.Terms)), token
+	d.rounds++
+}
+
+// A result is what came of a round.
+type result struct {
+	outcome Outcome
+	err     error
+}
+
+// finish ends the round with the verdicts.
+func (d *dialAttempt) finish(failure error) result {
+	decided := time.Now()
+	outcome, err := d.conclude(failure, d.offer.Terms)
+	if outcome.Refusal != nil && outcome.Refusal.Code == Path && time.Since(decided) > minTimeToJudge {
+		outcome.Refusal = ErrSlowServer
+	}
+	return result{outcome, err}
 }
 
 // ErrSlowServer is the refusal when the server has been slow to answer over TCP too,
@@ -120,28 +149,51 @@ func (s *Side) declined(offer *wire.Offer, call Call) Outcome {
 	return outcome
 }
 
-// A dialAttempt is the dialler's state from the offer to the verdicts.
+// A dialAttempt is the dialler's state from the first offer to the last verdicts.
 type dialAttempt struct {
 	*Side
 	Call
-	*attempt
+	whole    context.Context // It outlasts the rounds.
 	server   *server
 	offer    *wire.Offer
 	options  rdma.Options
 	began    time.Time
-	timedOut bool                    // An endpoint used up its share of the time.
-	queued   bool                    // It had to wait for its turn.
-	allowed  time.Duration           // The steps on RDMA were given this long.
-	via      netip.Addr              // This is the last address that was given time to answer.
-	tried    map[netip.Addr]*Refusal // It holds each path's result, which is nil if the path works.
+	timedOut bool          // A way used up its share of the time.
+	queued   bool          // It had to wait for its turn.
+	allowed  time.Duration // The steps on RDMA were given this long,
+	deadline time.Time     // which is until then.
+
+	*attempt // This is the current round.
+	token    []byte
+	rounds   int
+	result   *result // It is set once the last round is over.
+
+	plan     planner
+	ways     []way // These have yet to be tried.
+	ranked   bool  // There is a choice of ports, and rails is set.
+	rails    []Rail
+	rail     Rail // This one was proved.
+	hasSites bool // No more ways without rdma_cm are to be added.
+	pairs    int  // This many of those have been tried.
+
+	via       route              // This is the last that was given time to answer.
+	tried     map[route]*Refusal // It holds each path's result, which is nil if the path works.
+	suspected []route
+}
+
+func (d *dialAttempt) checkToken() error {
+	if len(d.token) != wire.TokenSize {
+		return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer's token has %d bytes", len(d.token))}
+	}
+	return nil
 }
 
 func (d *dialAttempt) run() error {
 	if refusal := cmp.Or(checkTerms(d.offer.Terms, d.Messages), d.Unable()); refusal != nil {
 		return refusal
 	}
-	if len(d.offer.Token) != wire.TokenSize {
-		return &Refusal{Code: Incompatible, Err: fmt.Errorf("the peer's token has %d bytes", len(d.offer.Token))}
+	if err := d.checkToken(); err != nil {
+		return err
 	}
 	d.allowed = d.Timeout
 	if d.hasTurn {
@@ -168,6 +220,7 @@ func (d *dialAttempt) run() error {
 
 func (d *dialAttempt) setUpInTime() error {
 	began, lift := time.Now(), d.limit(d.allowed)
+	d.deadline, _ = d.ctx.Deadline()
 	err := d.setUp()
 	lift()
 	timedOut := d.timedOut || time.Since(began) >= d.allowed // The listener's time-out may have come first.
@@ -195,29 +248,14 @@ func (d *dialAttempt) explainTimeout(pathErr error) error {
 	return Overloaded(fmt.Sprintf("the dial's deadline left only %v for that", d.Timeout.Round(time.Millisecond)))
 }
 
-// setUp connects a queue pair and proves its path.
-func (d *dialAttempt) setUp() error {
-	err := d.connect()
-	if err == nil {
-		// On soft-iWARP a proof that is sent before the peer is ready can stay unread.
-		_, err = d.awaitReady()
-	} else if d.ctx.Err() == nil && !d.via.IsValid() {
-		return d.setUpByHand(err)
-	}
-	if err != nil {
-		return err
-	}
-	return d.link.Prove(d.ctx, true)
-}
-
-func (d *dialAttempt) awaitReady() (*wire.Ready, error) {
+func (d *dialAttempt) awaitReady(ctx context.Context) (*wire.Ready, error) {
 	select {
 	case line := <-d.step:
 		if line.Ready == nil {
 			return nil, &Refusal{Code: Incompatible, Err: errOutOfTurn}
 		}
 		return line.Ready, nil
-	case <-d.ctx.Done():
-		return nil, d.waitError("the peer's queue pair")
+	case <-ctx.Done():
+		return nil, d.waitError(ctx, "the peer's queue pair")
 	}
 }

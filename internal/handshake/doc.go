@@ -10,5 +10,9 @@
 //	  | <===================== proof == |
 //	  | <-- verdict --- --- verdict --> |   either may say no at any time
 //
+// If the dialler says no and has other rails to try, the listener sends a new token, and
+// another round begins. A planner pairs and ranks the two hosts' ports, and a chooser
+// spreads the connections over equal rails.
+//
 // The same exchange leads a connection that has failed over back to RDMA.
 package handshake

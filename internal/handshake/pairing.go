@@ -3,9 +3,6 @@ package handshake
 import (
 	"context"
 	"crypto/subtle"
-	"errors"
-	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/verbline/verbline/internal/wire"
@@ -31,121 +28,36 @@ type sitePair struct {
 	index int // This is peer's place in the offer.
 }
 
-// A pairKey names a sitePair among those of all hosts.
-type pairKey struct{ host, local, peer netip.Addr }
-
-func (d *dialAttempt) keyOf(p sitePair) pairKey {
-	return pairKey{d.Remote.Addr(), p.local.GID, p.peer.GID}
-}
-
-func (d *dialAttempt) hasMorePairs() bool { return (d.Features & d.offer.Features).Has(wire.MorePairs) }
-
-// setUpByHand connects without rdma_cm, and proves the path. If no local site reaches one
-// of the peer's, it returns cmErr, which says why rdma_cm was of no use.
-func (d *dialAttempt) setUpByHand(cmErr error) error {
-	pairs, failure := d.sitePairs(cmErr), cmErr
-	pairs = slices.DeleteFunc(pairs, func(p sitePair) bool {
-		refusal := d.skip(p.peer.GID)
-		if refusal != nil {
-			failure = refusal
-		}
-		return refusal != nil
-	})
-	most := 1
-	if d.hasMorePairs() {
-		most = maxPairs
-	}
-	pairs = pairs[:min(len(pairs), most)]
-	for i, p := range pairs {
-		failure = d.pair(p)
-		if failure != nil {
-			d.deadPairs.Put(d.keyOf(p), Classify(failure))
-			break
-		}
-		failure = d.provePair(i == len(pairs)-1)
-		d.deadPairs.Put(d.keyOf(p), Classify(failure))
-		if failure == nil || d.ctx.Err() != nil || Classify(failure).Code != Path {
-			break
-		}
-		d.tried[p.peer.GID] = Classify(failure)
-	}
-	return failure
-}
-
-// sitePairs lists the pairs that are worth a try. Those that failed recently come last, so
-// that a later handshake gets to the ones that this one has no time for.
-func (d *dialAttempt) sitePairs(cmErr error) (pairs []sitePair) {
-	var peers []sitePair
-	for i, site := range d.offer.Sites {
-		peers = append(peers, sitePair{peer: d.inPartition(rdma.Site(site)), index: i})
-	}
-	if lacksCM(cmErr) && d.hasMorePairs() {
-		for _, e := range d.candidates() {
-			if !e.IWARP {
-				peers = append(peers, sitePair{peer: siteAt(e), index: notOffered})
-			}
-		}
-	}
-	locals := d.localSites()
-	if !d.ByHand && slices.ContainsFunc(peers, func(p sitePair) bool { return p.peer.Ethernet }) {
-		locals = append(locals, d.roceSites()...)
-	}
-	for _, p := range peers {
-		for _, local := range locals {
-			if local.Reaches(p.peer) && d.allows(p.peer.GID) {
-				pairs = append(pairs, sitePair{local, p.peer, p.index})
-			}
-		}
-	}
-	var fresh, failed []sitePair
-	for _, p := range pairs {
-		if d.deadPairs.Get(d.keyOf(p)) == nil {
-			fresh = append(fresh, p)
-		} else {
-			failed = append(failed, p)
-		}
-	}
-	return append(fresh, failed...)
-}
-
-// pair connects a new queue pair to one that the listener makes for it.
-func (d *dialAttempt) pair(p sitePair) error {
+// tryPair connects a new queue pair to one that the listener makes for it, and proves it.
+func (d *dialAttempt) tryPair(p sitePair, made func()) (stage, error) {
 	qp, self, err := d.Host.QueuePairAt(p.local, p.peer, d.options)
+	made()
 	if err != nil {
-		return err
+		return unsent, err
 	}
 	if err := d.adopt(qp); err != nil {
-		return err
+		return unsent, err
 	}
-	d.via = p.peer.GID
-	ask := &wire.Pair{Token: d.offer.Token, Site: p.index, Identity: toWire(self)}
+	d.pairs++
+	ask := &wire.Pair{Token: d.token, Site: p.index, Identity: toWire(self)}
 	if p.index == notOffered {
 		ask.GID = p.peer.GID
 	}
 	if err := d.lines.Send(&wire.Line{Pair: ask}); err != nil {
-		return err
+		return requested, err
 	}
-	ready, err := d.awaitReady()
+	ready, err := d.awaitReady(d.ctx)
 	if err != nil {
-		return err
+		return requested, err
 	}
 	if ready.Identity == nil {
-		return &Refusal{Code: Incompatible, Err: errOutOfTurn}
+		return requested, &Refusal{Code: Incompatible, Err: errOutOfTurn}
 	}
-	return qp.Join(fromWire(*ready.Identity))
-}
-
-// provePair leaves time for the next pair, unless this is the last.
-func (d *dialAttempt) provePair(last bool) error {
-	if last {
-		return d.link.Prove(d.ctx, true)
+	if err := qp.Join(fromWire(*ready.Identity)); err != nil {
+		return connected, err
 	}
-	deadline, _ := d.ctx.Deadline()
-	ctx, cancel := context.WithTimeout(d.ctx, min(proofWithin, time.Until(deadline)/2))
-	defer cancel()
-	err := d.link.Prove(ctx, true)
-	d.timedOut = d.timedOut || errors.Is(ctx.Err(), context.DeadlineExceeded)
-	return err
+	othersFollow := len(d.ways) > 0 && (d.plan.has(wire.MorePairs) && d.pairs < maxPairs || d.ranked && d.mayRenewToken())
+	return connected, d.within(othersFollow, proofWithin, func(ctx context.Context) error { return d.link.Prove(ctx, true) })
 }
 
 // answerPairs is the listener's part. It connects and proves a queue pair for line, and

@@ -3,6 +3,7 @@ package handshake
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -25,8 +26,10 @@ const (
 type request struct {
 	host     *rdma.Host
 	options  rdma.Options
+	source   netip.Addr // If it is not valid, the routes choose.
 	endpoint wire.Endpoint
 	token    []byte
+	made     func() // It is called whenever a queue pair has been made.
 
 	pathTimeout time.Duration
 }
@@ -85,11 +88,19 @@ func (r request) once(ctx context.Context) reply {
 	return got
 }
 
+func (r request) resolve(ctx context.Context) (*rdma.QueuePair, error) {
+	if r.source.IsValid() {
+		return portHooks.ResolveFrom(ctx, r.host, r.options, r.source, r.endpoint.Addr)
+	}
+	return r.host.Resolve(ctx, r.endpoint.Addr, r.options)
+}
+
 func (r request) send(ctx context.Context) reply {
-	qp, err := r.host.Resolve(ctx, r.endpoint.Addr, r.options)
+	qp, err := r.resolve(ctx)
 	if err != nil {
 		return reply{err: err}
 	}
+	r.made()
 	if port := qp.Port(); port.IWARP != r.endpoint.IWARP {
 		qp.Close()
 		return reply{err: &rdma.OpError{Op: "reach " + r.endpoint.Addr.Addr().String(), Device: port.Device, Err: rdma.ErrNoRoute,

@@ -58,7 +58,7 @@ type Settings struct {
 type Side struct {
 	Settings
 	deadPaths Recent[route]
-	deadPairs Recent[pairKey]
+	chooser   chooser
 	noAddress Recent[struct{}] // It is set while no RoCE port is known to have an address.
 	servers   servers
 	unable    atomic.Pointer[Refusal] // Unable last returned it.

@@ -16,6 +16,11 @@ type Outcome struct {
 	Refusal *Refusal
 	Peer    wire.Terms
 
+	// These are set at the dialler if either end has several ports. Rails has them all, best
+	// first, whether or not they work, and Rail is the link's.
+	Rails []Rail
+	Rail  Rail
+
 	// Features are those that both sides have set.
 	Features wire.Features
 

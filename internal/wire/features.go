@@ -21,10 +21,13 @@ const (
 	// QueuedOffers lets several offers of a message's body be open at once, and lets a side
 	// end its messages while its other items go on.
 	QueuedOffers Features = 1 << 4
+
+	// Rails lets an offer describe the listener's ports, and a handshake have several rounds.
+	Rails Features = 1 << 6
 )
 
 // Supported is every feature that this code has.
-const Supported = LateRDMA | MorePairs | KeySpans | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | Rails | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

@@ -79,6 +79,23 @@ type Offer struct {
 	Endpoints    []Endpoint `json:"endpoints,omitempty"`
 	Sites        []Site     `json:"sites,omitempty"`
 	TrafficClass uint8      `json:"traffic_class,omitempty"`
+
+	// Ports is set if the listener has several, and needs [Rails]. Of ports that are as good
+	// and as loaded, a dialler takes the first from FirstPort on.
+	Ports     []Port `json:"ports,omitempty"`
+	FirstPort int    `json:"first_port,omitempty"`
+}
+
+// A Port is one of a listener's ports.
+type Port struct {
+	Name       string `json:"name"`
+	InfiniBand bool   `json:"infiniband,omitempty"`
+	Rate       int64  `json:"rate,omitempty"` // It is in Mb/s, and 0 if unknown.
+	Load       int    `json:"load,omitempty"` // It counts the queue pairs that the port has, or is about to.
+
+	// These are indices into the offer's lists.
+	Endpoints []int `json:"endpoints,omitempty"`
+	Sites     []int `json:"sites,omitempty"`
 }
 
 // An Endpoint is an address where rdma_cm listens.
@@ -124,9 +141,13 @@ type Ready struct {
 	Identity *Identity `json:"identity,omitempty"` // It is set in answer to a Pair.
 }
 
-// A Verdict is each side's last line. Without a refusal it is a yes.
+// A Verdict is each side's last line of a round. Without a refusal it is a yes.
 type Verdict struct {
 	Refusal *Reason `json:"refusal,omitempty"`
+
+	// More goes with a refusal, and needs [Rails]. If the dialler sets it, and the listener
+	// sets it too or says yes, an offer with a new token follows.
+	More bool `json:"more,omitempty"`
 }
 
 // Encode returns l as a line that starts with word: the word, the length of the

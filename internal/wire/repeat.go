@@ -26,7 +26,7 @@ func (p *patterns) of(l *Line) *atomic.Pointer[pattern] {
 	switch h, o := l.Hello, l.Offer; {
 	case h != nil && *l == Line{Hello: h} && isPlain(h.From):
 		return &p.hello
-	case o != nil && *l == Line{Offer: o} && o.Refusal != nil && len(o.Token)+len(o.Endpoints)+len(o.Sites) == 0:
+	case o != nil && *l == Line{Offer: o} && o.Refusal != nil && len(o.Token)+len(o.Endpoints)+len(o.Sites)+len(o.Ports) == 0 && o.FirstPort == 0:
 		return &p.offer
 	}
 	return nil

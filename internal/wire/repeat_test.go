@@ -28,7 +28,7 @@ func checkRepeat(t *testing.T, line *Line, change func(*Line)) {
 }
 
 func TestRepeatedOffersAreToldApart(t *testing.T) {
-	require.Equal(t, 7, reflect.TypeFor[Offer]().NumField(), "a pattern must look at a new field")
+	require.Equal(t, 9, reflect.TypeFor[Offer]().NumField(), "a pattern must look at a new field")
 	for _, change := range []func(*Line){
 		func(*Line) {},
 		func(l *Line) { l.Offer.Window++ },
@@ -38,6 +38,8 @@ func TestRepeatedOffersAreToldApart(t *testing.T) {
 		func(l *Line) { l.Offer.Endpoints = []Endpoint{{MTU: 1}} },
 		func(l *Line) { l.Offer.Sites = []Site{{LID: 1}} },
 		func(l *Line) { l.Offer.TrafficClass = 1 },
+		func(l *Line) { l.Offer.Ports = []Port{{Name: "mlx5_0:1"}} },
+		func(l *Line) { l.Offer.FirstPort = 1 },
 		func(l *Line) { l.Ready = &Ready{} },
 	} {
 		checkRepeat(t, &Line{Offer: &Offer{Refusal: &Reason{Code: "lazy"}}}, change)

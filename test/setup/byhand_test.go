@@ -42,12 +42,12 @@ func TestByHandFindsThePortsThatShareAFabric(t *testing.T) {
 }
 
 func TestByHandGoesOnInTheNextHandshakeWhereOneLeftOff(t *testing.T) {
-	r := rig.SimulateHosts(t, onFabrics(1, 2, 3), onFabrics(4, 5, 3), rig.Strict, rig.Strict)
+	r := rig.SimulateHosts(t, onFabrics(1, 3, 2), onFabrics(4, 5, 3), rig.Strict, rig.Strict)
 	r.Fabric.SetRetryTime(time.Millisecond)
 	_, err := r.Client.Dial(r.Address())
 	assert.Equal(t, conn.ReasonPath, rig.ReasonOf(t, err).Reason, "the ninth pair is the first that works")
 	a, _ := r.WorkingPair()
-	assert.Equal(t, "qib_2", rig.InfoOf(t, a).Device)
+	assert.Equal(t, "qib_1", rig.InfoOf(t, a).Device)
 }
 
 func TestByHandSendsAGlobalHeaderToAPeerThatNeedsOne(t *testing.T) {
