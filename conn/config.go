@@ -33,8 +33,9 @@ type Config struct {
 	// Mode says whether RDMA is preferred, required or off.
 	Mode Mode
 
-	// Device is a name such as "rxe0", or one with a port such as "qedr1:1".
-	// Empty chooses by route.
+	// Device limits RDMA to some devices or ports: a name such as "rxe0", one with a port
+	// such as "qedr1:1", or a list such as "mlx5_0,mlx5_1:1", whose order does not matter.
+	// Empty allows all. Connections are spread over the best of those that lead to the peer.
 	Device string
 
 	// MaxPinned gives the Transport a budget of its own, in bytes, as far as the

@@ -174,7 +174,7 @@ func TestOnlyTCPNetworksAreKnown(t *testing.T) {
 func TestEveryFieldIsDocumented(t *testing.T) {
 	page, err := os.ReadFile("../docs/operations.md")
 	require.NoError(t, err)
-	for _, kind := range []reflect.Type{reflect.TypeFor[conn.Config](), reflect.TypeFor[conn.Stats](), reflect.TypeFor[conn.ConnStats]()} {
+	for _, kind := range []reflect.Type{reflect.TypeFor[conn.Config](), reflect.TypeFor[conn.Stats](), reflect.TypeFor[conn.ConnStats](), reflect.TypeFor[conn.DeviceStats]()} {
 		for _, field := range reflect.VisibleFields(kind) {
 			row := regexp.MustCompile("(?m)^\\| [^|]*`" + field.Name + "`")
 			assert.True(t, !field.IsExported() || row.Match(page), "no row for %v.%s", kind, field.Name)

@@ -15,6 +15,7 @@ import (
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -192,7 +193,8 @@ func (s *engineConn) SetWriteDeadline(t time.Time) error {
 func (s *engineConn) info() Info {
 	port, onLink, cause := s.engine.Path()
 	if onLink {
-		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
+		rails := []string{ports.ID{Device: port.Device, Num: port.Num}.String()}
+		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU, Rails: rails}
 	}
 	if cause == nil {
 		cause = s.rejoiner.lastFailure() // It has never had a link.

@@ -11,7 +11,7 @@ import (
 
 // Info says what carries a connection at one moment.
 type Info struct {
-	// RDMA reports whether the connection is on RDMA. The fields from Device to MTU
+	// RDMA reports whether the connection is on RDMA. The fields from Device to Rails
 	// are set only while it is. After Close, by either end, it says what was last so.
 	RDMA bool
 
@@ -20,6 +20,10 @@ type Info struct {
 	GID      netip.Addr // GID is the local RDMA address.
 	Protocol string     // Protocol is "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand".
 	MTU      int        // MTU is the path's MTU, in bytes.
+
+	// Rails names the local ports that the connection uses, such as "mlx5_0:1". The first
+	// carries its frames, and is the one that the fields above describe.
+	Rails []string
 
 	// Fallback says why the connection is on TCP, whether it fell back or failed
 	// over. Under [RequireRDMA] it says why the link was lost, and nothing carries the

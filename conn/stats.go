@@ -86,6 +86,10 @@ type Stats struct {
 	// which the bytes were copied.
 	Degraded map[string]int64
 
+	// Devices has the counters of each local device, by a name such as "mlx5_0". A device
+	// that has an active port which Config.Device allows is there even if it is unused.
+	Devices map[string]DeviceStats
+
 	// Total adds up all connections, open and closed.
 	Total ConnStats
 
@@ -111,16 +115,23 @@ func (t *Transport) Stats() Stats {
 		Failovers: maps.Clone(t.events[failedOver]),
 		Refusals:  maps.Clone(t.events[refused]), RDMAOpened: t.rdmaOpened.Load(), Total: t.endedStats, Buffers: t.buffers.Load(),
 	}
-	conns := slices.Collect(maps.Keys(t.conns))
+	devices, conns := maps.Clone(t.endedDevices), slices.Collect(maps.Keys(t.conns))
 	t.mu.Unlock()
 
-	stats.Degraded = t.degraded.snapshot()
+	for _, port := range t.side.ActivePorts() {
+		devices.addConns(port.Device, 0)
+	}
+	stats.Devices, stats.Degraded = devices, t.degraded.snapshot()
 	for _, c := range conns {
 		stats.Total.add(c.stats())
-		switch {
-		case c.isClosed():
-		case c.info().RDMA:
+		devices.add(devicesOf(c))
+		if c.isClosed() {
+			continue
+		}
+		switch info := c.info(); {
+		case info.RDMA:
 			stats.RDMAConns++
+			devices.addConns(info.Device, 1)
 		case c.mayUseTCP():
 			stats.TCPConns++
 			if w, ok := c.(interface{ awaitsRDMA() bool }); ok && w.awaitsRDMA() {

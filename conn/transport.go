@@ -59,6 +59,8 @@ type Transport struct {
 	endedStats ConnStats // It adds up the connections that have ended.
 	events     [eventCount]map[Reason]int64
 	lastSeen   map[cause]time.Time
+
+	endedDevices deviceTotals // It is to Stats.Devices what endedStats is to Stats.Total.
 }
 
 // NewTransport returns a Transport, or an error that names what is wrong with cfg
@@ -89,7 +91,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 			ServiceLevel: fabric.serviceLevel, Partition: fabric.partition,
 		}},
 		dialSocket: (*net.Dialer).DialContext,
-		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},
+		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{}, endedDevices: deviceTotals{},
 	}
 	for i := range t.events {
 		t.events[i] = map[Reason]int64{}
@@ -196,12 +198,13 @@ func discard(c connection) {
 
 // forget removes a connection that has ended, and keeps its counters in the totals.
 func (t *Transport) forget(c connection) {
-	stats := c.stats()
+	stats, devices := c.stats(), devicesOf(c)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if _, known := t.conns[c]; known {
 		delete(t.conns, c)
 		t.endedStats.add(stats)
+		t.endedDevices.add(devices)
 	}
 }
 

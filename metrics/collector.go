@@ -101,6 +101,12 @@ var all = []metric{
 				put(traffic.Transfers, protocol)
 			}
 		}},
+	{describe("verbline_device_connections", "Connections whose frames a device carries now.", "device"),
+		prometheus.GaugeValue, byDevice(func(d conn.DeviceStats) int64 { return int64(d.Conns) })},
+	{describe("verbline_device_sent_bytes_total", "Payload that a device has sent.", "device"),
+		prometheus.CounterValue, byDevice(func(d conn.DeviceStats) int64 { return d.BytesSent })},
+	{describe("verbline_device_failovers_total", "Times that a connection has left a device after a failure.", "device"),
+		prometheus.CounterValue, byDevice(func(d conn.DeviceStats) int64 { return d.Failovers })},
 	{describe("verbline_received_bytes_total", "Payload that was received."),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.Total.BytesReceived) }},
 	{describe("verbline_message_copied_bytes_total", "Bytes of messages' bodies, sent or received, that the processor copied."),
@@ -113,6 +119,14 @@ var all = []metric{
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Pinned) }},
 	{describe("verbline_pinned_budget_bytes", "The most memory that may be pinned."),
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Budget) }},
+}
+
+func byDevice(value func(conn.DeviceStats) int64) func(*conn.Stats, sample) {
+	return func(s *conn.Stats, put sample) {
+		for name, device := range s.Devices {
+			put(value(device), name)
+		}
+	}
 }
 
 func byProtocol(s *conn.Stats) map[string]conn.Traffic {

@@ -73,6 +73,12 @@ func TestNamesAndLabels(t *testing.T) {
 		"counter verbline_degraded_total feature=relaxed_ordering":  0,
 		"counter verbline_degraded_total feature=staging":           0,
 		"counter verbline_degraded_total feature=keys":              0,
+		"gauge verbline_device_connections device=mlx5_0":           29,
+		"counter verbline_device_sent_bytes_total device=mlx5_0":    30,
+		"counter verbline_device_failovers_total device=mlx5_0":     31,
+		"gauge verbline_device_connections device=mlx5_1":           0,
+		"counter verbline_device_sent_bytes_total device=mlx5_1":    0,
+		"counter verbline_device_failovers_total device=mlx5_1":     0,
 	}
 	for reason := range strings.FieldsSeq("disabled no_library no_device port_down no_route memory device path proxy plain_peer incompatible overload lazy") {
 		for _, events := range []string{"fallbacks", "failovers", "refusals"} {
@@ -90,11 +96,12 @@ func TestNamesAndLabels(t *testing.T) {
 			Direct: conn.Traffic{Transfers: 20, Bytes: 21}, OneSided: conn.Traffic{Transfers: 22, Bytes: 23}, BytesCopied: 24,
 		},
 		Pinned: 18, Budget: 19, Buffers: 25, Degraded: map[string]int64{"windows": 28},
+		Devices: map[string]conn.DeviceStats{"mlx5_0": {Conns: 29, BytesSent: 30, Failovers: 31}, "mlx5_1": {}},
 	})))
 }
 
 func TestMetricsFollowConventionAndAreDocumented(t *testing.T) {
-	families, err := registryOf(t, conn.Stats{}).Gather()
+	families, err := registryOf(t, conn.Stats{Devices: map[string]conn.DeviceStats{"mlx5_0": {}}}).Gather()
 	require.NoError(t, err)
 	problems, err := promlint.NewWithMetricFamilies(families).Lint()
 	require.NoError(t, err)

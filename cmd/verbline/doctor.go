@@ -31,7 +31,7 @@ func runDoctor(args []string, stdout, _ io.Writer) error {
 	var asJSON bool
 	f := newFlagSet(doctorSynopsis)
 	f.heading("Flags:")
-	f.add("--device NAME[:PORT]", "check only this device (all of them)", func(s string) error {
+	f.add("--device NAME[:PORT],...", "check only these devices (all of them)", func(s string) error {
 		config.Device = s
 		_, err := rdma.ParseSelector(s)
 		return err

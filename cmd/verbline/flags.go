@@ -74,7 +74,7 @@ func (f *flagSet) addConfig(c *conn.Config) {
 	f.heading("This end's transport:")
 	f.add("--mode auto|rdma|tcp", "rdma fails where auto would use TCP (rdma with a peer's address, else auto)",
 		func(s string) error { return c.Mode.UnmarshalText([]byte(s)) })
-	f.add("--device NAME[:PORT]", "the RDMA device (chosen by route)", text(&c.Device))
+	f.add("--device NAME[:PORT],...", "the RDMA devices to choose among (all of them)", text(&c.Device))
 	f.add("--spin DURATION|off", "how long a blocked call polls before it parks (adapts)", durationOrOff(&c.Spin))
 	f.add("--eager-limit SIZE", "larger writes go by rendezvous", byteCount(&c.EagerLimit))
 	f.add("--max-pinned SIZE", "the most memory to pin (follows the locked-memory limit)", byteCount(&c.MaxPinned))

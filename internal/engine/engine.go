@@ -108,6 +108,7 @@ type Engine struct {
 	workers       int // This counts the goroutines that hold the socket or a link.
 	writingSocket bool
 	stats         Stats
+	devices       deviceLedger
 
 	// These are bound once, so that starting their goroutines does not allocate.
 	backgroundPoller, socketWriter func()

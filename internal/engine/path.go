@@ -85,6 +85,7 @@ func (e *Engine) followPath() {
 }
 
 func (e *Engine) attach(l link.Polled) {
+	e.settleDevices()
 	e.polled, e.source, e.port = l, l, l.Port()
 	l.Attach(e.shared)
 	todo := e.path.Attach()
@@ -135,6 +136,7 @@ func (e *Engine) sendArrivals() {
 }
 
 func (e *Engine) announceFailover(cause error) {
+	e.devices.enter(e.port.Device, 0, 1)
 	e.stats.Failovers++
 	e.startWorker(func() {
 		e.cfg.Owner.FailedOver(cause)

@@ -24,7 +24,7 @@ func (p planner) has(features wire.Features) bool {
 
 // hasChoice reports whether either end has several ports, and the listener can move from one to another.
 func (p planner) hasChoice() bool {
-	return p.has(wire.Rails) && (len(p.offer.Ports) > 1 || len(portHooks.Active(p.Host, p.Options)) > 1)
+	return p.has(wire.Rails) && (len(p.offer.Ports) > 1 || len(p.ActivePorts()) > 1)
 }
 
 // endpointWays puts first the address that TCP reached, and then those of its family.
@@ -140,7 +140,7 @@ func (p planner) leadsTo(ctx context.Context, w way) (ways []way) {
 // known to be active.
 func (p planner) railFrom(local ports.ID, w *way) (Rail, bool) {
 	remote := p.remote(w)
-	port, active := findPort(portHooks.Active(p.Host, p.Options), local)
+	port, active := findPort(p.ActivePorts(), local)
 	rail := Rail{RailID: RailID{local, remote.Name}, InfiniBand: port.InfiniBand, IWARP: port.IWARP, Rate: port.Rate, NUMANode: port.NUMANode}
 	if w.port >= 0 {
 		rail.Rate = min(port.Rate/megabit, max(remote.Rate, 0)) * megabit

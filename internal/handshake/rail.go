@@ -53,6 +53,14 @@ func (c Choice) dislike(r RailID) (most int) {
 	return most
 }
 
+// ActivePorts lists the ports that this side may use. The caller must not change the result.
+func (s *Side) ActivePorts() []ports.Port {
+	if s.Disabled {
+		return nil
+	}
+	return portHooks.Active(s.Host, s.Options)
+}
+
 // Rails returns the rails to the listener that made an offer, best first, whatever their
 // load and whether or not they have failed. It sends nothing.
 func (s *Side) Rails(ctx context.Context, offer *wire.Offer, call Call) []Rail {

@@ -132,7 +132,7 @@ func (s *Side) describePorts(offer *wire.Offer, ofEndpoints, ofSites []ports.ID)
 		return func() {}
 	}
 	ids = ids[:min(len(ids), maxPorts)]
-	active := portHooks.Active(s.Host, s.Options)
+	active := s.ActivePorts()
 	offer.FirstPort = rand.N(len(ids))
 
 	s.chooser.mu.Lock()
