@@ -19,6 +19,28 @@ func (d *watchedDriver) Open(name string) (verbs.Device, error) {
 	return watchedDevice{device, d}, err
 }
 
+func (d *watchedDriver) OpenCM() (verbs.CM, error) {
+	cm, err := d.Driver.OpenCM()
+	if err != nil {
+		return nil, err
+	}
+	return watchedCM{cm, d.gate}, nil
+}
+
+// A watchedCM keeps a paused process from answering connection requests.
+type watchedCM struct {
+	verbs.CM
+	gate *Gate
+}
+
+func (c watchedCM) NextEvent() (verbs.CMEvent, error) {
+	event, err := c.CM.NextEvent()
+	if err == nil && event.Type == verbs.CMConnectRequest {
+		c.gate.pass()
+	}
+	return event, err
+}
+
 type watchedDevice struct {
 	verbs.Device
 	driver *watchedDriver

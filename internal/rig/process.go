@@ -55,6 +55,13 @@ func (p *Process) Pause(on bool) {
 	}
 }
 
+// CutSockets takes the path of the process's sockets away, or gives it back.
+func (p *Process) CutSockets(on bool) {
+	for _, s := range p.Sockets {
+		s.Cut(on)
+	}
+}
+
 // Kill ends the process's sockets without a word, as the kernel would.
 func (p *Process) Kill() {
 	for _, s := range p.Sockets {

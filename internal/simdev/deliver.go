@@ -18,7 +18,7 @@ func (q *qp) run(r *request) (status verbs.Status, answered bool) {
 		return verbs.LocalProtectionError, true
 	}
 	p := q.reach()
-	if p == nil {
+	if p == nil || q.f.holds(q, p, r) {
 		return 0, false
 	}
 	if !q.d.a.IWARP {

@@ -35,6 +35,7 @@ type Fabric struct {
 	requests       int
 	breakAt        int
 	breakDelivered bool
+	stray          *Stray // It is waiting for a WRITE.
 }
 
 type pathState uint8

@@ -167,3 +167,21 @@ func TestFailFailsCallsByName(t *testing.T) {
 		assert.Panics(r, func() { r.a.Fail("Modfy", nil, 1) })
 	})
 }
+
+func TestStrayWriteOutlivesItsSenderButNotItsTarget(t *testing.T) {
+	for _, stopped := range []bool{false, true} {
+		runConnected(t, MLX5(), func(r *rig) {
+			to, stray := r.b.register(writable), r.HoldNextWrite()
+			assert.False(r, stray.Arrive())
+			r.a.buf.bytes[0] = 1
+			r.a.post(r.a.write(to.addr, to.RKey(), 1))
+			r.a.stop()
+			require.Zero(r, to.bytes[0])
+			if stopped {
+				r.b.stop()
+			}
+			require.True(r, stray.Arrive())
+			assert.Equal(r, stopped, to.bytes[0] == 0)
+		})
+	}
+}

@@ -25,12 +25,23 @@ type Socket struct {
 	arriving        []segment
 	buffered        int
 	closed, paused  bool
+	cut             bool
+	failure         error
 	readBy, writeBy time.Time
 }
 
 type segment struct {
-	data []byte // nil ends the stream
-	due  time.Time
+	data []byte    // nil ends the stream
+	due  time.Time // It is zero while the path is cut.
+}
+
+// send puts data on its way to the peer.
+func (s *Socket) send(data []byte) {
+	sent := segment{data: data}
+	if !s.cut {
+		sent.due = time.Now().Add(s.latency)
+	}
+	s.peer.arriving = append(s.peer.arriving, sent)
 }
 
 // Sockets returns the two ends of a connection with the given latency each way.
@@ -61,6 +72,8 @@ func (s *Socket) await(deadline *time.Time, ready func() (bool, time.Time)) erro
 			return net.ErrClosed
 		case s.paused:
 			s.changed.Wait()
+		case s.failure != nil:
+			return s.failure
 		case !deadline.IsZero() && !now.Before(*deadline):
 			return os.ErrDeadlineExceeded
 		case ok:
@@ -83,7 +96,7 @@ func (s *Socket) sleepUntil(t time.Time) {
 func (s *Socket) Read(p []byte) (n int, err error) {
 	s.change(func() {
 		err = s.await(&s.readBy, func() (bool, time.Time) {
-			if len(s.arriving) == 0 {
+			if len(s.arriving) == 0 || s.arriving[0].due.IsZero() {
 				return false, time.Time{}
 			}
 			return !time.Now().Before(s.arriving[0].due), s.arriving[0].due
@@ -108,13 +121,14 @@ func (s *Socket) Read(p []byte) (n int, err error) {
 func (s *Socket) Write(p []byte) (n int, err error) {
 	for to := s.peer; n < len(p) && err == nil; {
 		s.change(func() {
-			err = s.await(&s.writeBy, func() (bool, time.Time) { return to.buffered < socketBuffer || to.closed, time.Time{} })
-			if err == nil && to.closed {
+			refused := func() bool { return to.closed && !s.cut }
+			err = s.await(&s.writeBy, func() (bool, time.Time) { return to.buffered < socketBuffer || refused(), time.Time{} })
+			if err == nil && refused() {
 				err = syscall.EPIPE
 			}
 			if err == nil {
 				data := slices.Clone(p[n:min(len(p), n+socketBuffer-to.buffered)])
-				to.arriving = append(to.arriving, segment{data, time.Now().Add(s.latency)})
+				s.send(data)
 				to.buffered += len(data)
 				n += len(data)
 			}
@@ -127,7 +141,7 @@ func (s *Socket) Write(p []byte) (n int, err error) {
 func (s *Socket) Close() error {
 	s.change(func() {
 		s.closed, s.arriving = true, nil
-		s.peer.arriving = append(s.peer.arriving, segment{due: time.Now().Add(s.latency)})
+		s.send(nil)
 	})
 	return nil
 }
@@ -137,12 +151,42 @@ type HalfClosable struct{ *Socket }
 
 // CloseWrite lets the peer read what was written, and then [io.EOF].
 func (s HalfClosable) CloseWrite() error {
-	s.change(func() { s.peer.arriving = append(s.peer.arriving, segment{due: time.Now().Add(s.latency)}) })
+	s.change(func() { s.send(nil) })
 	return nil
 }
 
 // Pause holds up this end's reads and writes, as if its process had been stopped.
 func (s *Socket) Pause(on bool) { s.change(func() { s.paused = on }) }
+
+// Cut takes the connection's path away, or gives it back. Nothing is lost meanwhile, and
+// neither end is told.
+func (s *Socket) Cut(on bool) {
+	s.change(func() {
+		now := time.Now()
+		for _, end := range []*Socket{s, s.peer} {
+			end.cut = on
+			for i := range end.arriving {
+				switch due := &end.arriving[i].due; {
+				case on && due.After(now):
+					*due = time.Time{}
+				case !on && due.IsZero():
+					*due = now.Add(s.latency)
+				}
+			}
+		}
+	})
+}
+
+// TimeOut ends this end as the kernel does when its keep-alive has run out.
+func (s *Socket) TimeOut() { s.change(func() { s.failure = syscall.ETIMEDOUT }) }
+
+// Reaches reports whether all that has been written has a path to the peer.
+func (s *Socket) Reaches() (reaches bool) {
+	s.change(func() {
+		reaches = !slices.ContainsFunc(s.peer.arriving, func(sent segment) bool { return sent.due.IsZero() })
+	})
+	return reaches
+}
 
 // AllowPause does nothing, as a Socket never gives up on its peer.
 func (*Socket) AllowPause() {}
