@@ -41,6 +41,7 @@ type engineConn struct {
 	ctx      context.Context // It ends when the engine has let go of its links.
 	ended    context.CancelFunc
 	rejoiner rejoiner
+	anchor   *handshake.Anchor // It is nil unless both hosts have several ports.
 }
 
 // A role is which end of which kind of connection this is.
@@ -52,6 +53,7 @@ type role struct {
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
 	s, cfg := prepareEngineConn(t, socket, outcome.Peer, r)
 	cfg.Link, cfg.Features = outcome.Link, outcome.Features
+	s.useRails(&cfg)
 	s.noteHandshake(outcome)
 	s.startEngine(cfg)
 	s.rejoiner.begin(outcome)
@@ -83,6 +85,9 @@ func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (
 // noteHandshake takes in the first handshake's outcome, before the engine acts on it.
 func (s *engineConn) noteHandshake(outcome handshake.Outcome) {
 	s.rejoiner.note(outcome)
+	if s.anchor != nil {
+		s.anchor.Note(outcome.Contacts)
+	}
 	if outcome.Link == nil {
 		s.t.record(fellBack, fallback(outcome.Refusal), s.RemoteAddr())
 		return
@@ -259,8 +264,13 @@ func (o *engineOwner) Line(line []byte) error { return o.rejoiner.lineArrived(li
 func (o *engineOwner) FailedOver(cause error) {
 	s := (*engineConn)(o)
 	<-s.started
-	s.t.limitSilence(s.socket, false)
-	s.t.record(failedOver, fallback(cause), s.RemoteAddr())
+	s.t.limitSilence(s.socket, s.strict)
+	why := fallback(cause)
+	if s.anchor != nil && (s.strict || why.Reason != ReasonMemory) { // That is no fault of a rail.
+		s.leaveRail(why)
+		return
+	}
+	s.t.record(failedOver, why, s.RemoteAddr())
 	s.rejoiner.start(afterBackOff)
 }
 
@@ -268,6 +278,9 @@ func (o *engineOwner) Ended() {
 	s := (*engineConn)(o)
 	<-s.started
 	s.ended()
+	if s.anchor != nil {
+		s.anchor.Close()
+	}
 	s.release()
 	s.t.busy.Done()
 }

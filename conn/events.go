@@ -14,12 +14,14 @@ const (
 	fellBack event = iota
 	failedOver
 	refused
+	leftRail // It is counted as failedOver.
 	eventCount
 )
 
 var eventTexts = [eventCount]string{
 	fellBack:   "verbline: using TCP instead of RDMA",
 	failedOver: "verbline: a connection has moved from RDMA to TCP",
+	leftRail:   "verbline: a connection has left a rail that failed, and is looking for another",
 	refused:    "verbline: no connection, since RDMA is required",
 }
 

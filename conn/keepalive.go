@@ -53,6 +53,23 @@ func (s *engineConn) vanished() bool {
 	return tcp != nil && limit > 0 && unanswered(tcp) > limit
 }
 
+// A reacher is a socket in memory that knows what reaches knows of the kernel's.
+type reacher interface {
+	net.Conn
+	Reaches() bool
+}
+
+// reachOf returns the engine's Config.Reaches, which is nil if nothing under the socket can tell.
+func reachOf(socket net.Conn) func() bool {
+	if tcp := tcpUnder(socket); tcp != nil {
+		return func() bool { return reaches(tcp) }
+	}
+	if own, ok := unwrapAs[reacher](socket); ok {
+		return own.Reaches
+	}
+	return nil
+}
+
 func tcpUnder(socket net.Conn) *net.TCPConn {
 	tcp, _ := unwrapAs[*net.TCPConn](socket)
 	return tcp

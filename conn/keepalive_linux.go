@@ -36,3 +36,20 @@ func unanswered(socket *net.TCPConn) (silence time.Duration) {
 	}
 	return silence
 }
+
+// reaches reports whether the peer's kernel has acknowledged all that was written, or all
+// that it has room for.
+func reaches(socket *net.TCPConn) (reached bool) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // A closed socket reaches nobody.
+			untaken, err := unix.IoctlGetUint32(int(fd), unix.SIOCOUTQ)
+			if err != nil || untaken == 0 {
+				reached = err == nil
+				return
+			}
+			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+			reached = err == nil && info.Unacked == 0 && info.Probes == 0 && info.Snd_wnd < info.Snd_mss
+		})
+	}
+	return reached
+}

@@ -12,3 +12,5 @@ import (
 func setUserTimeout(*net.TCPConn, time.Duration) {}
 
 func unanswered(*net.TCPConn) time.Duration { return 0 }
+
+func reaches(*net.TCPConn) bool { return false }

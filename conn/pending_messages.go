@@ -18,6 +18,7 @@ var errTermsChanged = fmt.Errorf("%w: the server was slow to answer, and its set
 func newPendingMessages(n *negotiation, socket net.Conn, terms wire.Terms) *engineConn {
 	s, cfg := prepareEngineConn(n.t, socket, terms, role{dialler: true, messages: true})
 	cfg.Pending, cfg.Features = true, n.t.side.Features&terms.Features
+	s.useRails(&cfg)
 	s.pending.Store(true)
 	s.stopHandshake = n.cancel
 	s.rejoiner.refusal.Store(handshake.ErrSlowServer)

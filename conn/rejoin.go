@@ -23,20 +23,24 @@ type rejoiner struct {
 	retry   atomic.Pointer[handshake.Retry]   // The dialler holds it while it waits.
 	refusal atomic.Pointer[handshake.Refusal] // This connection's last attempt ended so.
 
+	last atomic.Pointer[lastLink]
+
 	// backOff slows down a connection whose path keeps breaking soon after it is proven.
 	backOff path.BackOff
 }
 
 // A delay says when the first attempt is due.
-type delay bool
+type delay uint8
 
 const (
-	atOnce       delay = false
-	afterBackOff delay = true
+	atOnce delay = iota
+	afterBackOff
+	toAnotherRail // This is ahead even of the back-off that a server's connections share.
 )
 
 // note takes in the first handshake before the engine can pass on a line.
 func (r *rejoiner) note(first handshake.Outcome) {
+	r.noteLink(first, false)
 	if first.Link == nil {
 		r.refusal.Store(first.Refusal)
 		r.lazy.Store(first.Late && first.Refusal.Code == handshake.Lazy)
@@ -84,6 +88,9 @@ func (r *rejoiner) start(first delay) {
 	s.t.busy.Go(func() {
 		<-s.started
 		lines, call := r.inbox.Tunnel(s.ctx, s.engine.SendLine), handshake.CallOn(s.socket, s.messages)
+		if s.anchor != nil {
+			lines = s.anchor.Lines(lines)
+		}
 		attempts := r.answer
 		if s.dialler {
 			attempts = r.dial
@@ -100,7 +107,13 @@ func (r *rejoiner) dial(lines handshake.Lines, call handshake.Call, first delay)
 	r.retry.Store(retry)
 	defer r.retry.CompareAndSwap(retry, nil)
 	r.s.awaitCalm(r.s.ctx, handshake.DialTimeout)
-	if first == afterBackOff {
+	if first == toAnotherRail {
+		moved, err := r.handOver(retry)
+		if moved || err != nil {
+			return err
+		}
+	}
+	if first != atOnce {
 		if err := sleep(r.s.ctx, r.backOff.Next(time.Now(), rand.Float64())); err != nil {
 			return err
 		}
@@ -120,11 +133,16 @@ func (r *rejoiner) dial(lines handshake.Lines, call handshake.Call, first delay)
 func (r *rejoiner) answer(lines handshake.Lines, call handshake.Call, first delay) error {
 	call.Again = true
 	for next := first; ; next = afterBackOff {
-		if next == afterBackOff {
-			// No dialler is due sooner, and none may keep the device busy.
-			if err := sleep(r.s.ctx, path.FirstRetry/2); err != nil {
-				return err
-			}
+		// No dialler is due sooner, and none may keep the device busy.
+		var pause time.Duration
+		switch next {
+		case afterBackOff:
+			pause = path.FirstRetry / 2
+		case toAnotherRail:
+			pause = r.last.Load().pause()
+		}
+		if err := sleep(r.s.ctx, pause); err != nil {
+			return err
 		}
 		line, err := lines.Receive()
 		if err != nil {
@@ -147,6 +165,7 @@ func (r *rejoiner) answer(lines handshake.Lines, call handshake.Call, first dela
 func (r *rejoiner) follow(outcome handshake.Outcome) {
 	if outcome.Link != nil {
 		r.s.expectLink()
+		r.noteLink(outcome, true)
 		r.moves.Add(1)
 	} else {
 		r.refusal.Store(outcome.Refusal)

@@ -241,6 +241,7 @@ func (t *Transport) Close() error {
 	t.busy.Wait()
 	t.workers.Close()
 	t.pool.Close()
+	t.side.Close()
 	t.side.Host.Trim()
 	return err
 }

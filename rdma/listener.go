@@ -54,10 +54,11 @@ type Listener struct {
 	changing turn // It guards the fields below it, and is held across slow calls.
 	bound    []*binding
 	closed   bool
-	failing  bool                 // The last scan left nothing bound.
-	tried    map[groupKey]int     // This many of a long group's addresses have had their turn.
-	groups   []verbs.AddressGroup // These were the host's addresses at the last scan.
-	watch    *time.Timer          // It runs checkAddresses.
+	failing  bool                  // The last scan left nothing bound.
+	hadPort  map[netip.Addr]uint16 // An address that is bound again gets its old port if it can, since peers keep endpoints.
+	tried    map[groupKey]int      // This many of a long group's addresses have had their turn.
+	groups   []verbs.AddressGroup  // These were the host's addresses at the last scan.
+	watch    *time.Timer           // It runs checkAddresses.
 
 	mu        sync.Mutex
 	endpoints []Endpoint              // These are the bindings' as of the last change.
@@ -81,7 +82,7 @@ func (h *Host) Listen(port uint16, opts Options, handle func(*Request)) *Listene
 	if handle == nil {
 		handle = (*Request).Reject
 	}
-	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn(), tried: map[groupKey]int{}}
+	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn(), tried: map[groupKey]int{}, hadPort: map[netip.Addr]uint16{}}
 	l.scans = known.New(rescanAfter, l.scan)
 	h.survey.addListener(l)
 	return l
@@ -199,8 +200,8 @@ func (l *Listener) followMove() {
 }
 
 // bind listens on addr, unless it is on none of the listener's ports.
-func (l *Listener) bind(addr netip.Addr) (err error) {
-	id, err := l.host.bindID(netip.AddrPortFrom(addr, l.port), l.opts.Selector)
+func (l *Listener) bind(addr netip.Addr, port uint16) (err error) {
+	id, err := l.host.bindID(netip.AddrPortFrom(addr, port), l.opts.Selector)
 	if id == nil {
 		return err
 	}
@@ -240,7 +241,7 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 	if err := id.raw.Listen(backlog); err != nil {
 		return listenError(b.Addr, err)
 	}
-	l.bound = append(l.bound, b)
+	l.bound, l.hadPort[addr] = append(l.bound, b), b.Addr.Port()
 	return nil
 }
 

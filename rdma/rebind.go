@@ -44,7 +44,25 @@ func (l *Listener) rebind() error {
 	for _, group := range groups {
 		cause = cmp.Or(cause, l.bindGroup(group))
 	}
+	l.awaitRepairs()
 	return cause
+}
+
+// awaitRepairs keeps the scans going while one of several ports is lost. Nothing announces its
+// return, and a connection may need it before any offer does.
+func (l *Listener) awaitRepairs() {
+	if len(l.hadPort) == len(l.bound) {
+		return
+	}
+	for addr := range l.hadPort {
+		switch {
+		case l.bindingOf(addr) != nil:
+		case len(l.bound) > 0 && slices.ContainsFunc(l.groups, func(g verbs.AddressGroup) bool { return slices.Contains(g.Addrs, addr) }):
+			l.scanDue.Store(true)
+		case len(l.hadPort) > len(l.bound)+maxBound:
+			delete(l.hadPort, addr)
+		}
+	}
 }
 
 // dropDead drops the bindings whose address has gone, or whose port is down.
@@ -134,9 +152,9 @@ func (l *Listener) follow(addr netip.Addr) error {
 		}
 		l.drop(func(b *binding) bool { return b == old })
 	}
-	err := l.bind(addr)
+	err := l.bind(addr, cmp.Or(l.port, l.hadPort[addr]))
 	for try := 1; try < bindTries && l.port == 0 && errors.Is(err, syscall.EADDRINUSE); try++ {
-		err = l.bind(addr)
+		err = l.bind(addr, 0)
 	}
 	return err
 }

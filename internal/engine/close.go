@@ -11,6 +11,9 @@ import (
 const (
 	closeStall = time.Second // It gives up after this long without an acknowledgement.
 	closeTotal = 10 * time.Second
+
+	// closeHandover is added to a stall once, if the connection is moving to another rail.
+	closeHandover = 3 * time.Second
 )
 
 // lastRecordsWithin is how long the socket has to carry the records that end it.
@@ -65,7 +68,11 @@ func (e *Engine) awaitDelivery() {
 	if e.maySendTail() {
 		e.sendTailUnlessAcked(giveUpAt)
 	}
-	e.awaitAcks(closeStall, closeStall, giveUpAt, func() bool { return out.Unacked() == 0 && end.FinIsWritten() })
+	delivered := func() bool { return out.Unacked() == 0 && end.FinIsWritten() && e.recordsDelivered() }
+	e.awaitAcks(closeStall, closeStall, giveUpAt, delivered)
+	if e.closeBy.passed && e.routes != nil && e.routes.handingOver() {
+		e.awaitAcks(closeHandover, closeStall, giveUpAt, delivered)
+	}
 
 	// If the peer has closed too, its own Close is waiting for our last records.
 	e.dispatch()
@@ -73,6 +80,9 @@ func (e *Engine) awaitDelivery() {
 		e.wait(&e.callers.closer)
 	}
 }
+
+// recordsDelivered reports false while the socket may have taken records that only a tether can deliver.
+func (e *Engine) recordsDelivered() bool { return e.routes == nil || e.routes.delivered() }
 
 // awaitAcks waits until done holds or the stream ends. It gives up if there is no
 // acknowledgement within first, or then no other within next, and in any case at giveUpAt.
@@ -109,6 +119,9 @@ func (e *Engine) streamEnded() {
 	// The writer sends what is due, such as a FinAck, and closes the socket.
 	e.tcp.LimitWrites(time.Now().Add(lastRecordsWithin))
 	e.startSocketWriter()
+	if e.routes != nil {
+		e.routes.streamEnded()
+	}
 }
 
 // startWorker starts a goroutine that must end with endWorker.

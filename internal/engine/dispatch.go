@@ -48,8 +48,8 @@ func (e *Engine) doWork() {
 	if work&due.Tick != 0 {
 		e.armAckTimer()
 	}
-	if work&due.WriteSocket != 0 && e.tcp.HasRecords() {
-		e.startSocketWriter()
+	if work&due.WriteSocket != 0 {
+		e.writeRecords()
 	}
 	if e.callers.waiting > 0 {
 		e.wakeCallers(work)

@@ -49,6 +49,16 @@ type Config struct {
 	// socket for too long.
 	Vanished func() bool
 
+	// Rails is set if Features has [wire.Tethers]. The two fields below it matter only then.
+	Rails Rails
+
+	// KeepAlive is how long the peer's host may be silent. Zero leaves that to TCP's own limit.
+	KeepAlive time.Duration
+
+	// Reaches, which may be nil, reports whether the peer's kernel has taken all that it has
+	// room for of what was written to the socket.
+	Reaches func() bool
+
 	// Degraded, which may be nil, is [link.Conn.Degraded].
 	Degraded func(card.Feature, error)
 
@@ -64,7 +74,7 @@ type Config struct {
 
 // An Owner hears what becomes of an engine. No lock is held during its calls.
 type Owner interface {
-	// FailedOver says that the stream has moved to the socket.
+	// FailedOver says that the stream has moved to the socket, or waits for another rail.
 	FailedOver(cause error)
 
 	// Line passes on what the peer gave to [Engine.SendLine]. It must not block
@@ -100,6 +110,8 @@ type Engine struct {
 	shared  link.Conn       // This is the connection as its links see it.
 	port    link.Port       // The newest polled link was on this port.
 
+	routes *routes // It is nil unless both hosts have several ports.
+
 	callers  callers
 	contexts contextWatches
 	timer    timer
@@ -133,7 +145,12 @@ func New(cfg Config) *Engine {
 		e.Messages = newMessages(e, *cfg.Messages)
 		e.shared.TransferDone = e.Messages.rma.Initiator.TransferDone
 	}
-	e.tcp = tcp.New(cfg.Socket, &e.shared, cfg.Vanished)
+	if cfg.Rails == nil {
+		e.tcp = tcp.New(cfg.Socket, &e.shared, cfg.Vanished)
+	} else {
+		e.tcp = tcp.New(cfg.Socket, &e.shared, nil) // A silent socket is for the routes to judge.
+		e.path, e.routes = path.OnRails(cfg.Strict, inSlowTicks(cfg.PathTimeout)), newRoutes(e)
+	}
 
 	e.mu.Lock()
 	defer e.unlock()

@@ -34,6 +34,14 @@ func (e *Engine) linkCause() error {
 	return err
 }
 
+// strictFailure returns the error that ends a strict connection whose link has failed.
+func (e *Engine) strictFailure() error {
+	if e.routes != nil {
+		return &LinkError{fmt.Errorf("%w; no other rail was found within the path's time-out", e.linkCause())}
+	}
+	return &LinkError{e.linkCause()}
+}
+
 // act does what an event of the path has asked for.
 func (e *Engine) act(todo path.Action) {
 	e.followPath()
@@ -53,7 +61,7 @@ func (e *Engine) act(todo path.Action) {
 		e.announceFailover(e.linkCause())
 	}
 	if todo&path.EndConnection != 0 {
-		e.stream.Fail(&LinkError{e.linkCause()})
+		e.stream.Fail(e.strictFailure())
 	}
 	if todo&path.SendProbe != 0 {
 		e.tcp.Send(wire.Record{Type: wire.Probe, Epoch: e.path.Epoch()}, nil)
@@ -75,8 +83,13 @@ func (e *Engine) followPath() {
 		e.running, e.carrier = e.polled, e.polled
 	case path.OnSocket:
 		e.carrier, e.tcp.Role = e.tcp, tcp.Carrying
+		if e.routes != nil && e.routes.hold > 0 {
+			e.tcp.Role = tcp.Paused
+		}
 	case path.StandingBy:
-		e.carrier, e.tcp.Role = e.tcp, tcp.Paused
+		if !e.cfg.Strict {
+			e.carrier, e.tcp.Role = e.tcp, tcp.Paused
+		}
 	case path.Closing, path.Closed:
 		if e.stream.End.InTail() {
 			e.carrier, e.tcp.Role = e.tcp, tcp.Paused
@@ -138,6 +151,9 @@ func (e *Engine) sendArrivals() {
 func (e *Engine) announceFailover(cause error) {
 	e.devices.enter(e.port.Device, 0, 1)
 	e.stats.Failovers++
+	if e.routes != nil {
+		e.routes.failedOver()
+	}
 	e.startWorker(func() {
 		e.cfg.Owner.FailedOver(cause)
 		e.mu.Lock()

@@ -11,41 +11,78 @@ import (
 
 // readSocket is a goroutine, which takes in records until the socket ends.
 func (e *Engine) readSocket() {
-	reader := e.tcp.NewReader()
-	for {
-		record, body, err := reader.Next()
-		var violation error
-		if err == nil && record.Type == wire.Handshake {
-			violation = e.cfg.Owner.Line(body)
-		} else if err != nil && errors.As(err, new(tcp.MalformedError)) {
-			violation = err
-		}
-
-		e.mu.Lock()
-		if err == nil && violation == nil && !e.stream.End.Ended() {
-			violation = e.recordArrived(&record, body)
-		}
-		switch {
-		case violation != nil:
-			e.stream.ProtocolError(violation)
-		case err != nil && e.path.StrictAndPeerLeft():
-			e.stream.Fail(&LinkError{e.path.Cause().Err})
-		case err != nil:
-			e.stream.Fail(err)
-		default:
-			e.unlock()
-			continue
-		}
-		e.endWorker()
-		return
+	var route *tcp.Route
+	if e.routes != nil {
+		route = &e.routes.socket
 	}
+	err := e.readRecords(e.tcp.NewReader(), route)
+	e.mu.Lock()
+	if err != nil {
+		e.socketEnded(err)
+	}
+	e.endWorker()
+}
+
+// readRecords is called without the lock, and returns why the reader has ended. If that is
+// nil, the peer has broken the rules. route is nil on a connection that has no routes.
+func (e *Engine) readRecords(reader *tcp.Reader, route *tcp.Route) error {
+	for ok := true; ok; {
+		record, body, err := reader.Next()
+		switch {
+		case err != nil && errors.As(err, new(tcp.MalformedError)):
+			e.locked(func() { e.stream.ProtocolError(err) })
+			return nil
+		case err != nil:
+			return err
+		case route != nil:
+			ok = e.routes.take(route, &record, body)
+		default:
+			ok = e.takeRecord(&record, body)
+		}
+	}
+	return nil
+}
+
+// takeRecord is called without the lock. It reports false if the peer has broken the rules.
+func (e *Engine) takeRecord(r *wire.Record, body []byte) (ok bool) {
+	var violation error
+	if r.Type == wire.Handshake {
+		violation = e.cfg.Owner.Line(body)
+	}
+	e.mu.Lock()
+	defer e.unlock()
+	if violation == nil && !e.stream.End.Ended() {
+		violation = e.recordArrived(r, body)
+	}
+	if violation != nil {
+		e.stream.ProtocolError(violation)
+	}
+	return violation == nil
+}
+
+func (e *Engine) socketEnded(err error) {
+	lives := e.routes != nil && e.routes.outliveSocket(err)
+	if !lives {
+		e.peerUnreachable(err)
+	}
+}
+
+// peerUnreachable ends a connection whose records have no way left.
+func (e *Engine) peerUnreachable(err error) {
+	if e.path.StrictAndPeerLeft() {
+		err = &LinkError{e.path.Cause().Err}
+	}
+	e.stream.Fail(err)
 }
 
 // recordArrived gives a record to the layers that it concerns. An error means that
 // the peer broke the rules.
 func (e *Engine) recordArrived(r *wire.Record, body []byte) error {
-	if r.Type == wire.Tail {
+	switch r.Type {
+	case wire.Tail:
 		return e.tailArrived(r, body)
+	case wire.Mark:
+		return errors.New("a mark, which was not agreed on")
 	}
 	if err := e.tcp.Process(r, body); err != nil || e.stream.End.Ended() || e.stream.End.InTail() {
 		return err
@@ -56,9 +93,34 @@ func (e *Engine) recordArrived(r *wire.Record, body []byte) error {
 	case wire.Probe:
 		e.act(e.path.ProbeArrived(r.Epoch))
 	case wire.Arrivals:
-		e.act(e.path.ArrivalsArrived(r.Epoch, r.Offset))
+		e.arrivalsArrived(r)
 	}
 	return nil
+}
+
+func (e *Engine) arrivalsArrived(r *wire.Record) {
+	e.path.SetSpare(e.routes != nil && e.routes.hasSpare())
+	e.act(e.path.ArrivalsArrived(r.Epoch, r.Offset))
+	if e.routes != nil {
+		e.routes.follow()
+	}
+}
+
+// writeRecords sees that the records which are due will be written.
+func (e *Engine) writeRecords() {
+	switch {
+	case e.routes != nil:
+		e.routes.startWriters()
+	case e.tcp.HasRecords():
+		e.startSocketWriter()
+	}
+}
+
+func (e *Engine) fillForSocket(b *tcp.Batch) bool {
+	if e.routes != nil {
+		return e.routes.journal.Fill(&e.routes.socket, b)
+	}
+	return e.tcp.Fill(b)
 }
 
 func (e *Engine) startSocketWriter() {
@@ -75,16 +137,23 @@ func (e *Engine) writeSocket() {
 	defer batch.Release()
 
 	e.mu.Lock()
-	for e.tcp.Fill(batch) {
+	for e.fillForSocket(batch) {
 		e.unlock()
 		err := e.tcp.Write(batch)
 		e.mu.Lock()
-		e.tcp.Written(batch, err)
+		if e.routes == nil {
+			e.tcp.Written(batch, err)
+		} else if err != nil {
+			e.routes.socket.Stop()
+		}
 		e.entrustTail()
 		e.dispatch() // Left until later, the stream's end would start a second writer.
 	}
 	e.writingSocket = false
 	if e.stream.End.Ended() {
+		if e.routes != nil {
+			e.routes.finishSocket(batch)
+		}
 		linger := e.tcp.StopWriting()
 		e.due.Mark(due.WakeAll) // Close may be waiting for the last records.
 		e.unlock()

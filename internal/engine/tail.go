@@ -20,7 +20,9 @@ const (
 
 func (e *Engine) tailsAgreed() bool { return e.cfg.Features.Has(wire.TailAtClose) && !e.cfg.Strict }
 
-func (e *Engine) maySendTail() bool { return e.tailsAgreed() && e.cfg.Kernel != nil }
+func (e *Engine) maySendTail() bool {
+	return e.tailsAgreed() && e.cfg.Kernel != nil && (e.routes == nil || e.routes.watch.Trusted())
+}
 
 // sendTailUnlessAcked lets an active link deliver what is left for as long as the peer
 // keeps acknowledging, and then gives the rest to the socket.
@@ -50,7 +52,7 @@ func (e *Engine) leavePath() {
 // socket may be under way.
 func (e *Engine) entrustTail() {
 	switch {
-	case !e.tcp.TailWritten():
+	case !e.tcp.TailWritten() || !e.recordsDelivered():
 	case e.cfg.Kernel.Entrust():
 		e.stream.TailEntrusted()
 	case e.closeBy.pending():

@@ -56,6 +56,9 @@ func (e *Engine) tick() {
 	e.timer.arranged = 0
 	e.due.Take(due.Tick)
 	e.stream.Tick()
+	if e.routes != nil {
+		e.routes.tick()
+	}
 	e.announceIfBusy()
 	now := time.Now()
 	if acked := e.stream.Out.Acked(); acked != e.timer.acked {
@@ -76,7 +79,7 @@ func (e *Engine) tick() {
 
 func (e *Engine) needsSlowTicks() bool {
 	return e.stream.End.Closed() || e.path.NeedsTicks(e.traffic()) || e.awaitsDevice() ||
-		e.carrier != nil && e.carrier.NeedsTicks()
+		e.carrier != nil && e.carrier.NeedsTicks() || e.routes != nil && e.routes.needsTicks()
 }
 
 func (e *Engine) tickSlowly() {
@@ -90,6 +93,9 @@ func (e *Engine) tickSlowly() {
 	}
 	e.stream.SlowTick()
 	e.act(e.path.SlowTick(traffic))
+	if e.routes != nil {
+		e.routes.slowTick()
+	}
 }
 
 // awaitsDevice reports whether a one-sided transfer is under way on the active link.

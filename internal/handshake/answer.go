@@ -53,7 +53,7 @@ func (s *Side) Listen() (stop func()) {
 }
 
 // routeRequest passes an rdma_cm request to the handshake whose token it carries.
-// A token works once.
+// A token works once. Any other request may be for a tether.
 func (s *Side) routeRequest(r *rdma.Request) {
 	token, _, ok := wire.ParseRequest(r.Data())
 	s.mu.Lock()
@@ -65,7 +65,7 @@ func (s *Side) routeRequest(r *rdma.Request) {
 	}
 	s.mu.Unlock()
 	if !ok {
-		r.Reject()
+		s.anchors.route(r)
 	}
 }
 
@@ -98,15 +98,19 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if hello == nil {
 		return Outcome{}, errOutOfTurn
 	}
+	hello.Features = s.withTethersIfUseful(hello.Features)
+	lines, contacts := s.exchangeContacts(lines, hello.Features, call, false)
 	outcome, err := s.answer(ctx, lines, hello, call)
 	if err != nil {
 		return Outcome{}, err
 	}
+	outcome.Contacts = contacts
 	return s.applyTerms(outcome, call.Messages), nil
 }
 
 func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call Call) (Outcome, error) {
 	offer := &wire.Offer{Terms: s.terms(call.Messages)}
+	offer.Features &^= wire.Tethers &^ hello.Features
 	if hello.From != call.Remote { // A proxy may drop the tail that it holds once its sender has gone.
 		offer.Features, hello.Features = offer.Features&^wire.TailAtClose, hello.Features&^wire.TailAtClose
 	}
@@ -133,7 +137,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	r := answerRounds{Side: s, lines: lines, hello: hello, call: call, sites: sites, release: func() {}}
 	if (s.Features & hello.Features).Has(wire.Rails) {
 		r.left = maxRounds - 1
-		r.release = s.describePorts(offer, s.portsOf(offer.Endpoints), portsOfSites(sites))
+		r.release = s.describePorts(offer, portsOf(s.currentListener(), offer.Endpoints), portsOfSites(sites))
 		r.severalPorts = len(offer.Ports) > 0
 	}
 	defer r.release()
@@ -259,7 +263,7 @@ func (s *Side) fillOffer(offer *wire.Offer, dialled netip.Addr) ([]rdma.LocalSit
 			offer.Endpoints = append(offer.Endpoints, wire.Endpoint(e))
 		}
 	}
-	offer.Endpoints = s.shorten(offer.Endpoints)
+	offer.Endpoints = shorten(s.currentListener(), offer.Endpoints)
 
 	sites := append(s.localSites(), s.sitesWithoutCM(err)...)
 	sites = sites[:min(len(sites), maxSites)]
@@ -284,12 +288,12 @@ func (s *Side) currentListener() *rdma.Listener {
 
 // shorten drops the endpoints that an offer has no room for. The ports take turns, so that
 // one with many addresses hides no other.
-func (s *Side) shorten(endpoints []wire.Endpoint) []wire.Endpoint {
+func shorten(listener *rdma.Listener, endpoints []wire.Endpoint) []wire.Endpoint {
 	if len(endpoints) <= maxEndpoints {
 		return endpoints
 	}
 	taken, turn := map[ports.ID]int{}, map[wire.Endpoint]int{}
-	for i, port := range s.portsOf(endpoints) {
+	for i, port := range portsOf(listener, endpoints) {
 		turn[endpoints[i]] = taken[port]
 		taken[port]++
 	}
@@ -297,8 +301,8 @@ func (s *Side) shorten(endpoints []wire.Endpoint) []wire.Endpoint {
 	return endpoints[:maxEndpoints]
 }
 
-func (s *Side) portsOf(endpoints []wire.Endpoint) []ports.ID {
-	listener, ids := s.currentListener(), make([]ports.ID, len(endpoints))
+func portsOf(listener *rdma.Listener, endpoints []wire.Endpoint) []ports.ID {
+	ids := make([]ports.ID, len(endpoints))
 	for i, e := range endpoints {
 		ids[i] = portHooks.OfEndpoint(listener, e.Addr.Addr())
 	}

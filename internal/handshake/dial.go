@@ -47,6 +47,7 @@ func (s *Side) Postponement(unable *Refusal) *Refusal {
 // Hello opens a handshake.
 func (s *Side) Hello(lines Lines, call Call) error {
 	hello := &wire.Hello{Terms: s.terms(call.Messages), Kind: kind(call.Messages), From: call.Local, BypassProxy: s.BypassProxy}
+	hello.Features = s.withTethersIfUseful(hello.Features)
 	if call.Later != nil {
 		hello.Later = Explain(call.Later)
 	}
@@ -68,10 +69,12 @@ func ReceiveOffer(lines Lines) (*wire.Offer, error) {
 // Dial conducts the dialler's handshake from the offer on. After an error the caller
 // must end lines.
 func (s *Side) Dial(ctx context.Context, lines Lines, offer *wire.Offer, call Call) (Outcome, error) {
+	lines, contacts := s.exchangeContacts(lines, offer.Features, call, true)
 	outcome, err := s.followOffer(ctx, lines, offer, call)
 	if err != nil {
 		return Outcome{}, err
 	}
+	outcome.Contacts = contacts
 	return s.applyTerms(outcome, call.Messages), nil
 }
 

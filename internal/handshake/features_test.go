@@ -103,7 +103,7 @@ func negotiate(t *testing.T, messages bool, dialler, listener *featureEnd) {
 }
 
 func TestBothEndsAgreeOnTheFeaturesThatBothHave(t *testing.T) {
-	const all, highest = ^wire.Features(0), wire.Features(1) << 63
+	const all, highest = ^wire.Tethers, wire.Features(1) << 63 // These hosts have one port, and so no tethers.
 	for _, c := range []struct {
 		name                      string
 		dialler, listener, agreed wire.Features

@@ -65,6 +65,10 @@ type Side struct {
 
 	dialling, answering pace.Queue
 
+	anchors     anchors
+	sought      soughtPeers
+	diallerPort diallerPort
+
 	mu       sync.Mutex
 	listener *rdma.Listener
 	users    int // It counts the calls of Listen that have not been stopped.

@@ -24,6 +24,9 @@ type Outcome struct {
 	// Features are those that both sides have set.
 	Features wire.Features
 
+	// Contacts is set for a connection's first handshake, if Features has [wire.Tethers].
+	Contacts *Contacts
+
 	// Late is set for a refusal after which the connection begins on the TCP link, and
 	// tries RDMA again.
 	Late bool

@@ -15,7 +15,11 @@
 //
 // In a failover each side stops its link, drains it, and sends a Switch with the
 // offset that it has received. With both offsets known, each resends from the
-// other's. A strict path fails at that point instead.
+// other's. A strict path fails at that point instead, unless the hosts have several
+// ports. It is then Stranded, which is OnSocket with no payload, until it has a new link
+// or its time-out has passed.
+//
+// A [Watch] judges the way that those records take, where a tether can stand in for the socket.
 //
 // While a new link is being proved it belongs to the handshake, and the path stays
 // OnSocket. When the connection ends, or its tail begins, a link is Closing until it

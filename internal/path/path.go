@@ -26,6 +26,9 @@ const (
 	// AwaitingOffset has sent its Switch, and needs the peer's.
 	AwaitingOffset
 
+	// Stranded is OnSocket for a strict path with several rails: payload waits for a new link.
+	Stranded
+
 	// Closing is Draining for a connection that has ended, or whose tail has begun.
 	Closing
 
@@ -46,7 +49,7 @@ const (
 	// Rewind asks for the stream to be sent again from [Path.PeerOffset].
 	Rewind
 
-	// AnnounceFailover says that payload now goes over the socket.
+	// AnnounceFailover says that payload now goes over the socket, or waits for another rail.
 	AnnounceFailover
 
 	// EndConnection asks for the connection to be ended with [Path.Cause].
@@ -69,6 +72,9 @@ const (
 
 	// graceTicks is the least that a strict path waits for a Fin to explain why its link ended.
 	graceTicks = 4
+
+	// searchTicks is the least that a strict path waits for another rail.
+	searchTicks = 8
 )
 
 // A Cause is why a link ended.
@@ -95,6 +101,8 @@ const (
 type Path struct {
 	state  State
 	strict bool   // Payload never goes over the socket.
+	rails  bool   // Both hosts have several ports.
+	spare  bool   // See SetSpare.
 	epoch  uint16 // This counts the connection's polled links.
 	cause  Cause  // It is zero while the link is active.
 	onLink bool   // See OnLink.
@@ -115,6 +123,14 @@ func New(strict bool, timeout int) Path {
 	return Path{strict: strict, timeout: cmp.Or(timeout, defaultTimeout)}
 }
 
+// OnRails is [New] between hosts that have several ports. Such a path notices a stall sooner,
+// and a strict one outlives its link if it is given another within the time-out.
+func OnRails(strict bool, timeout int) Path {
+	p := New(strict, timeout)
+	p.rails = true
+	return p
+}
+
 // State returns the path's state.
 func (p *Path) State() State { return p.state }
 
@@ -129,7 +145,7 @@ func (p *Path) PeerOffset() uint64 { return p.peerOffset }
 
 // OnLink reports whether to tell the application that the link carries the
 // connection, or did when it ended. That stops being so when a failover is complete,
-// or as soon as a strict path knows that its link is lost.
+// or as soon as a strict path knows that it is lost.
 func (p *Path) OnLink() bool { return p.onLink }
 
 // AwaitsExplanation reports whether to put off draining a link that has shown only
@@ -140,7 +156,7 @@ func (p *Path) AwaitsExplanation() bool {
 
 // Accept records that this side has said yes to a new link.
 func (p *Path) Accept() {
-	if p.state == OnSocket {
+	if p.CanAttach() {
 		p.state = StandingBy
 	}
 }
@@ -152,6 +168,9 @@ func (p *Path) Decline() error {
 		return nil
 	}
 	p.state = OnSocket
+	if p.strict {
+		p.state = Stranded
+	}
 	if p.peerSwitched {
 		return errors.New("a switch from a link that was never agreed")
 	}
@@ -159,11 +178,14 @@ func (p *Path) Decline() error {
 }
 
 // CanAttach reports whether the path can take a new link.
-func (p *Path) CanAttach() bool { return p.state == OnSocket || p.state == StandingBy }
+func (p *Path) CanAttach() bool {
+	return p.state == OnSocket || p.state == StandingBy || p.state == Stranded
+}
 
 // Attach makes a new link the active one. [Path.CanAttach] must be true.
 func (p *Path) Attach() Action {
 	p.state, p.onLink, p.cause, p.probe = Active, true, Cause{}, probe{}
+	p.ticksSinceFailure = 0
 	p.epoch++
 	if p.peerSwitched {
 		return p.LinkFailed(p.peerCause) // The peer has lost this link already.
@@ -186,7 +208,7 @@ func (p *Path) LinkFailed(cause Cause) (todo Action) {
 		return 0
 	}
 	// A symptom alone may only mean that the peer has closed.
-	if p.strict && (p.cause.Authority != Symptom || p.peerSwitched) {
+	if p.strict && !p.rails && (p.cause.Authority != Symptom || p.peerSwitched) {
 		p.onLink = false
 	}
 	return todo
@@ -224,12 +246,16 @@ func (p *Path) Drained() Action {
 // complete acts once both offsets are known. Until then the link may have ended
 // only because the peer has closed, or died.
 func (p *Path) complete() Action {
-	p.peerSwitched, p.peerCause, p.onLink = false, Cause{}, false
-	if p.strict {
-		p.state = Closed
+	p.peerSwitched, p.peerCause = false, Cause{}
+	switch {
+	case !p.strict:
+		p.state, p.onLink = OnSocket, false
+	case p.rails:
+		p.state = Stranded
+	default:
+		p.state, p.onLink = Closed, false
 		return Rewind | EndConnection
 	}
-	p.state = OnSocket
 	return Rewind | AnnounceFailover
 }
 
@@ -238,7 +264,14 @@ var ErrAborted = errors.New("the connection broke off, and its RDMA link with it
 
 // StrictAndPeerLeft reports whether a strict path has heard that the peer has left the link. Its
 // cause then explains the connection's end better than the socket can.
-func (p *Path) StrictAndPeerLeft() bool { return p.strict && p.peerSwitched }
+func (p *Path) StrictAndPeerLeft() bool { return p.strict && (p.peerSwitched || p.betweenRails()) }
+
+// BetweenLinks reports whether payload is waiting for a failover, or for a new link.
+func (p *Path) BetweenLinks() bool {
+	return p.state == Draining || p.state == AwaitingOffset || p.betweenRails()
+}
+
+func (p *Path) betweenRails() bool { return p.state == Stranded || p.state == StandingBy }
 
 // End records that the connection has ended. If either side had called Close it is
 // orderly, which explains whatever the link has reported meanwhile.
@@ -270,12 +303,15 @@ func (p *Path) NeedsTicks(link Traffic) bool {
 	return p.state == Active && p.Unconfirmed(link) || p.inGrace()
 }
 
-func (p *Path) inGrace() bool { return p.strict && (p.state == Draining || p.state == AwaitingOffset) }
+func (p *Path) inGrace() bool { return p.strict && p.BetweenLinks() }
 
 // grace returns how many slow ticks a strict path waits for a Fin. After a mere symptom the
 // peer may have closed, and the socket may be stalled for as long as a link may be. A known
-// failure has had its time already.
+// failure has had its time already. Another rail has what the stall has left of the time-out.
 func (p *Path) grace() int {
+	if p.rails {
+		return max(p.timeout-p.probe.stalled, searchTicks)
+	}
 	if p.cause.Authority == Symptom {
 		return max(p.timeout, graceTicks)
 	}
@@ -285,7 +321,7 @@ func (p *Path) grace() int {
 // SlowTick is called four times a second, with the active link's counts if there is one.
 func (p *Path) SlowTick(link Traffic) Action {
 	if p.state == Active {
-		return p.probe.tick(link, scheduleFor(p.timeout))
+		return p.probe.tick(link, p.schedule())
 	}
 	if p.inGrace() {
 		p.ticksSinceFailure++

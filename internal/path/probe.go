@@ -15,13 +15,38 @@ const (
 
 	// againTicks is the longest between the peer's answer and asking again.
 	againTicks = 3
+
+	// railsQuietTicks stands for quietTicks where there may be another rail to move to.
+	railsQuietTicks = 2
 )
+
+// spareRepeats is how many answers must repeat the one before, while another rail is known to work.
+const spareRepeats = 2
 
 // A schedule says when to probe, and when to give up.
 type schedule struct {
 	quiet, again int // These stand for quietTicks and againTicks.
 	repeats      int // The path is dead when this many answers have repeated the one before.
+	stall        int // The length of a stall is counted up to this.
 }
+
+func (p *Path) schedule() schedule {
+	if !p.rails {
+		return scheduleFor(p.timeout)
+	}
+	s := schedule{quiet: min(p.timeout, railsQuietTicks), again: 1, repeats: p.timeout + 1, stall: p.timeout}
+	if p.spare {
+		s.repeats = min(s.repeats, spareRepeats)
+	}
+	return s
+}
+
+// SetSpare says whether a rail other than the link's has just been shown to work. Only then
+// is a link given up early, so one whose every rail stalls has its whole time-out.
+func (p *Path) SetSpare(spare bool) { p.spare = spare }
+
+// Stalled reports whether the peer's last answer had frames missing, and nothing has come since.
+func (p *Path) Stalled() bool { return p.state == Active && p.probe.missing }
 
 // scheduleFor returns a schedule that takes a little more than timeout slow ticks. A long
 // one asks more often rather than later, since an answer also lets an idle link stop ticking.
@@ -48,6 +73,7 @@ type probe struct {
 	confirmed uint64 // This many frames are known to have arrived.
 	heard     uint64 // This was Traffic.Heard at the last tick.
 	quiet     int    // This counts slow ticks with nothing from the peer.
+	stalled   int    // So does this, but no answer sets it back.
 
 	asking      bool
 	sentAtProbe uint64
@@ -61,10 +87,10 @@ func (p *probe) tick(link Traffic, s schedule) Action {
 	heard := link.Heard != p.heard
 	p.heard = link.Heard
 	if heard || p.confirmed >= link.FramesSent {
-		p.quiet, p.missing, p.repeats = 0, false, 0
+		p.quiet, p.stalled, p.missing, p.repeats = 0, 0, false, 0
 		return 0
 	}
-	p.quiet = min(p.quiet+1, s.quiet)
+	p.quiet, p.stalled = min(p.quiet+1, s.quiet), min(p.stalled+1, s.stall)
 	if p.asking || p.quiet < s.quiet {
 		return 0
 	}
@@ -98,7 +124,7 @@ func (p *Path) ArrivalsArrived(epoch uint16, frames uint64) Action {
 	if p.state != Active || epoch != p.epoch {
 		return 0
 	}
-	dead := p.probe.recordAnswer(frames, scheduleFor(p.timeout))
+	dead := p.probe.recordAnswer(frames, p.schedule())
 	if !dead {
 		return 0
 	}

@@ -24,10 +24,14 @@ const (
 
 	// Rails lets an offer describe the listener's ports, and a handshake have several rounds.
 	Rails Features = 1 << 6
+
+	// Tethers lets a connection move to another rail, and its records take a queue pair of their
+	// own. A dialler sets it only if it has several ports, and a listener only if both have.
+	Tethers Features = 1 << 7
 )
 
 // Supported is every feature that this code has.
-const Supported = LateRDMA | MorePairs | KeySpans | Rails | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | Rails | Tethers | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

@@ -75,7 +75,7 @@ func TestFrameMustHaveTheBodyOfItsType(t *testing.T) {
 }
 
 func TestRecordMustHaveTheBodyOfItsType(t *testing.T) {
-	limits := map[Type]uint32{Data: MaxBody, Update: 0, Fin: 0, FinAck: 0, Switch: MaxBody, Probe: 0, Arrivals: 0, Handshake: MaxBody, Tail: MaxBody}
+	limits := map[Type]uint32{Data: MaxBody, Update: 0, Fin: 0, FinAck: 0, Switch: MaxBody, Probe: 0, Arrivals: 0, Handshake: MaxBody, Tail: MaxBody, Mark: 0}
 	for typ := range 256 {
 		for _, length := range []uint32{0, 1, MaxBody, MaxBody + 1, math.MaxUint32} {
 			r := Record{Type: Type(typ), Flags: 0xff, Length: length}

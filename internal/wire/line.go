@@ -148,6 +148,8 @@ type Verdict struct {
 	// More goes with a refusal, and needs [Rails]. If the dialler sets it, and the listener
 	// sets it too or says yes, an offer with a new token follows.
 	More bool `json:"more,omitempty"`
+
+	Contact *Contact `json:"contact,omitempty"` // A yes has it, with [Tethers].
 }
 
 // Encode returns l as a line that starts with word: the word, the length of the

@@ -16,6 +16,10 @@ const (
 	Arrivals  Type = 7 // Offset is the answer
 	Handshake Type = 8 // the body is a handshake line, for going back to RDMA
 	Tail      Type = 9 // Offset of the payload that follows, which may have arrived before; needs TailAtClose
+
+	// Mark needs Tethers. Its Offset is the position of the next record among all that its
+	// sender has made, and its Ack the position that has been received. It has no report.
+	Mark Type = 10
 )
 
 // Sizes of records.
@@ -55,7 +59,7 @@ func (r *Record) Parse(b *[RecordSize]byte) error {
 	if r.Type == Data || r.Type == Switch || r.Type == Handshake || r.Type == Tail {
 		limit = MaxBody
 	}
-	if r.Type < Data || r.Type > Tail || r.Length > limit {
+	if r.Type < Data || r.Type > Mark || r.Length > limit {
 		return fmt.Errorf("a record of type %d with a body of %d bytes", r.Type, r.Length)
 	}
 	return nil

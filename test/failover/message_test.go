@@ -26,7 +26,7 @@ func breakMessagesAtEveryStep(t *testing.T, clock *rig.Clock, breakages []namedB
 			step, failedOver := 0, 0
 			for reached := true; reached && !t.Failed(); {
 				step++
-				clock.InBubble(t, breakage.profile(), scripted, func(b *rig.Bubble) {
+				breakage.setting(t, clock, scripted, func(b *rig.Bubble) {
 					b.TCPLatency = time.Duration(step%3) * hop
 					r := b.Messages()
 					client, server := r.Pair()

@@ -36,11 +36,11 @@ func atCompletion(fault func(*rig.Bubble, *rig.Process)) breakage {
 // pollingBreakages leave out a muted path, which takes seconds to notice at each
 // step. TestReturnsInMidTransferWhilePolling has that.
 var pollingBreakages = []namedBreakage{
-	{"request lost", simdev.MLX5, atRequest(false)},
-	{"request delivered on iWARP", simdev.CXGB4, atRequest(true)},
-	{"next call fails", simdev.QedrRoCE, atCompletion(func(_ *rig.Bubble, p *rig.Process) { p.Sim.FailCall(1) })},
-	{"path cut", simdev.QIB, atCompletion(func(b *rig.Bubble, _ *rig.Process) { b.Fabric.Cut() })},
-	{"device removed", simdev.IRDMA, atCompletion(func(_ *rig.Bubble, p *rig.Process) { p.Sim.Remove(p.Device) })},
+	{"request lost", on(simdev.MLX5()), atRequest(false)},
+	{"request delivered on iWARP", on(simdev.CXGB4()), atRequest(true)},
+	{"next call fails", on(simdev.QedrRoCE()), atCompletion(func(_ *rig.Bubble, p *rig.Process) { p.Sim.FailCall(1) })},
+	{"path cut", on(simdev.QIB()), atCompletion(func(b *rig.Bubble, _ *rig.Process) { b.Fabric.Cut() })},
+	{"device removed", on(simdev.IRDMA()), atCompletion(func(_ *rig.Bubble, p *rig.Process) { p.Sim.Remove(p.Device) })},
 }
 
 func TestBreakAtEveryStepWhilePolling(t *testing.T) {

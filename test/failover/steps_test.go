@@ -123,25 +123,35 @@ func atInstant(fault func(*rig.Bubble)) breakage {
 	}
 }
 
-// A namedBreakage is a breakage, and the device that it is tried on.
+// A setting runs a test between two hosts.
+type setting func(*testing.T, *rig.Clock, conn.Config, func(*rig.Bubble))
+
+// on gives each host one device.
+func on(profile simdev.Profile) setting {
+	return func(t *testing.T, clock *rig.Clock, cfg conn.Config, test func(*rig.Bubble)) {
+		clock.InBubble(t, profile, cfg, test)
+	}
+}
+
+// A namedBreakage is a breakage, and where it is tried.
 type namedBreakage struct {
 	name    string
-	profile func() simdev.Profile
+	setting setting
 	arrange breakage
 }
 
 var breakages = []namedBreakage{
-	{"request lost", simdev.MLX5, atRequest(false)},
-	{"request delivered", simdev.MLX5, atRequest(true)},
-	{"request lost on iWARP", simdev.CXGB4, atRequest(false)},
-	{"request delivered with no inline data", simdev.QIB, atRequest(true)},
-	{"client's call fails", simdev.QedrRoCE, atCall(func(b *rig.Bubble) *rig.Process { return b.Client })},
-	{"server's call fails", simdev.MLX5, atCall(func(b *rig.Bubble) *rig.Process { return b.Server })},
-	{"path cut", simdev.QedrRoCE, atInstant(func(b *rig.Bubble) { b.Fabric.Cut() })},
-	{"path muted", simdev.MLX5, atInstant(func(b *rig.Bubble) { b.Fabric.Mute() })},
-	{"client's device removed", simdev.QedrRoCE, atInstant(rig.RemoveClientDevice)},
-	{"server's device removed", simdev.IRDMA, atInstant(rig.RemoveServerDevice)},
-	{"both devices removed", simdev.MLX5, atInstant(func(b *rig.Bubble) { rig.RemoveClientDevice(b); rig.RemoveServerDevice(b) })},
+	{"request lost", on(simdev.MLX5()), atRequest(false)},
+	{"request delivered", on(simdev.MLX5()), atRequest(true)},
+	{"request lost on iWARP", on(simdev.CXGB4()), atRequest(false)},
+	{"request delivered with no inline data", on(simdev.QIB()), atRequest(true)},
+	{"client's call fails", on(simdev.QedrRoCE()), atCall(func(b *rig.Bubble) *rig.Process { return b.Client })},
+	{"server's call fails", on(simdev.MLX5()), atCall(func(b *rig.Bubble) *rig.Process { return b.Server })},
+	{"path cut", on(simdev.QedrRoCE()), atInstant(func(b *rig.Bubble) { b.Fabric.Cut() })},
+	{"path muted", on(simdev.MLX5()), atInstant(func(b *rig.Bubble) { b.Fabric.Mute() })},
+	{"client's device removed", on(simdev.QedrRoCE()), atInstant(rig.RemoveClientDevice)},
+	{"server's device removed", on(simdev.IRDMA()), atInstant(rig.RemoveServerDevice)},
+	{"both devices removed", on(simdev.MLX5()), atInstant(func(b *rig.Bubble) { rig.RemoveClientDevice(b); rig.RemoveServerDevice(b) })},
 }
 
 // paceLink gives the RDMA link its latency. Real time has none, because a timer
@@ -157,9 +167,9 @@ func paceLink(b *rig.Bubble) {
 // atEveryStep plays the script once for each step of a breakage, and passes on the
 // errors. TCP is by turns faster and slower than RDMA, so that each link overtakes
 // the other.
-func atEveryStep(t *testing.T, clock *rig.Clock, profile simdev.Profile, cfg conn.Config, arrange breakage, check func(b *rig.Bubble, clientErr, serverErr error)) {
+func atEveryStep(t *testing.T, clock *rig.Clock, in setting, cfg conn.Config, arrange breakage, check func(b *rig.Bubble, clientErr, serverErr error)) {
 	for step, reached := 1, true; reached; step++ {
-		clock.InBubble(t, profile, cfg, func(b *rig.Bubble) {
+		in(t, clock, cfg, func(b *rig.Bubble) {
 			b.Cleanup(func() {
 				if b.Failed() {
 					b.Logf("at step %d", step)
@@ -183,7 +193,7 @@ func breakStreams(t *testing.T, clock *rig.Clock, breakages []namedBreakage) {
 	for _, breakage := range breakages {
 		t.Run(breakage.name, func(t *testing.T) {
 			steps, failedOver := 0, 0
-			atEveryStep(t, clock, breakage.profile(), scripted, breakage.arrange, func(b *rig.Bubble, clientErr, serverErr error) {
+			atEveryStep(t, clock, breakage.setting, scripted, breakage.arrange, func(b *rig.Bubble, clientErr, serverErr error) {
 				require.NoError(b, errors.Join(clientErr, serverErr))
 				if steps++; b.Server.Stats().Total.Failovers > 0 {
 					failedOver++
@@ -202,7 +212,7 @@ func breakUnderRequireRDMA(t *testing.T, clock *rig.Clock) {
 	cfg := scripted
 	cfg.Mode = conn.RequireRDMA
 	failures := 0
-	atEveryStep(t, clock, simdev.MLX5(), cfg, atRequest(false), func(b *rig.Bubble, clientErr, serverErr error) {
+	atEveryStep(t, clock, on(simdev.MLX5()), cfg, atRequest(false), func(b *rig.Bubble, clientErr, serverErr error) {
 		for _, err := range []error{clientErr, serverErr} {
 			if err != nil {
 				failures++
@@ -222,7 +232,7 @@ func TestKilledAtEveryStepIsNoCleanEnd(t *testing.T) {
 
 func killAtEveryStep(t *testing.T, clock *rig.Clock, kill breakage) {
 	resets := 0
-	atEveryStep(t, clock, simdev.MLX5(), scripted, func(b *rig.Bubble, step int) func() bool {
+	atEveryStep(t, clock, on(simdev.MLX5()), scripted, func(b *rig.Bubble, step int) func() bool {
 		b.Fabric.BreakAfter(step % 2 * 9) // Every other run has failed over by the middle.
 		b.Fabric.SetRetryTime(hop)
 		return kill(b, step)

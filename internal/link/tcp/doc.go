@@ -9,4 +9,7 @@
 //
 // What is due is turned into records only when the socket can take them, so a peer
 // that does not read costs no memory.
+//
+// Between hosts with several ports a [Journal] stands before Fill and Process, so that
+// the same records can also take a tether.
 package tcp

@@ -26,8 +26,11 @@ type Reader struct {
 	body   *stream.Chunk
 }
 
-// NewReader returns the link's only Reader.
-func (l *Link) NewReader() *Reader { return &Reader{in: bufio.NewReaderSize(l.socket, readAhead)} }
+// NewReader returns the socket's only Reader.
+func (l *Link) NewReader() *Reader { return NewReader(l.socket) }
+
+// NewReader returns a Reader of the records that come by another way than the socket.
+func NewReader(in io.Reader) *Reader { return &Reader{in: bufio.NewReaderSize(in, readAhead)} }
 
 // Next waits for a record. Its body lasts until the next call. Any error is the
 // last: a [MalformedError], or the bare cause of the socket's end.

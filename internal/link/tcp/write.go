@@ -26,6 +26,9 @@ func NewBatch() *Batch { return batches.Get().(*Batch) }
 // Release gives the batch's memory back.
 func (b *Batch) Release() { batches.Put(b) }
 
+// Bytes returns the batch's records.
+func (b *Batch) Bytes() []byte { return b.records }
+
 // Fill puts in b all that is due, except that payload is rationed. It reports
 // whether there was anything.
 func (l *Link) Fill(b *Batch) bool {
@@ -51,8 +54,9 @@ func (l *Link) Fill(b *Batch) bool {
 		l.appendPayload(b, wire.Tail, from, n)
 	}
 	finAckDue := s.End.TakeFinAck()
-	if finAckDue && (l.acked == 0 || l.acked != s.Received()) {
-		// Otherwise it would say nothing new, and the end of the socket does as well.
+	if finAckDue && (l.acked == 0 || l.acked != s.Received() || l.conn.Features.Has(wire.Tethers)) {
+		// Otherwise it would say nothing new, and the end of the socket does as well. The end
+		// of a tether does not.
 		l.appendHeader(b, wire.Record{Type: wire.FinAck})
 	}
 	if l.reportDue() {
