@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -33,11 +34,10 @@ func (e *exam) survey() []port {
 	if driver == nil {
 		return nil
 	}
-	ports := e.ports(e.providers(driver, devices))
-	ports = e.addresses(ports, hasCM)
-	e.mtus(ports)
-	e.memory(driver.Memory(), ports)
-	return ports
+	usable := e.addresses(e.ports(e.providers(driver, devices)), hasCM)
+	e.mtus(usable)
+	e.memory(driver.Memory(), usable)
+	return usable
 }
 
 // libraries checks that both libraries load. The driver is nil without libibverbs,
@@ -79,22 +79,32 @@ func (e *exam) devices(driver verbs.Driver) []string {
 		names, _ = driver.Devices() // A sandbox may hide /sys.
 	}
 	all := strings.Join(names, ", ")
-	wanted := e.selector.Device
-	chosen := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, wanted) })
+	wanted := e.wanted()
 	switch {
 	case len(names) == 0:
 		e.fail(checkDevices, "", noDevice(e.someInterface()), "the kernel has no RDMA device")
 		return nil
-	case wanted == "":
+	case len(wanted) == 0:
 		e.pass(checkDevices, "", "the kernel has %s", all)
 		return names
-	case chosen < 0:
-		e.fail(checkDevices, wanted, wrongDevice(), "there is no such device; the kernel has "+all)
-		return nil
-	default:
-		e.pass(checkDevices, names[chosen], "chosen from %s", all)
-		return []string{names[chosen]}
 	}
+	var chosen []string
+	for _, id := range wanted {
+		switch i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, id.Device) }); {
+		case i < 0:
+			e.fail(checkDevices, id.Device, wrongDevice(), "there is no such device; the kernel has "+all)
+		case !slices.Contains(chosen, names[i]):
+			e.pass(checkDevices, names[i], "chosen from %s", all)
+			chosen = append(chosen, names[i])
+		}
+	}
+	return chosen
+}
+
+// wanted lists what the selector's Device names. A lone port is in its Port instead.
+func (e *exam) wanted() ports.List {
+	list, _ := ports.ParseList(e.selector.Device) // The settings have been checked.
+	return list
 }
 
 // permissions returns the devices whose files this process can open.

@@ -36,6 +36,7 @@ const (
 	checkRoute    = "route"
 	checkConnect  = "connect"
 	checkProof    = "proof"
+	checkRails    = "rails"
 )
 
 // pathTimeout replaces the program's own, which under RequireRDMA is 30 s unless it is set.
@@ -47,12 +48,13 @@ const pathTimeout = 2 * time.Second
 //
 // Unless peer is empty, it then tests the path to that HOST:PORT, where
 // "verbline pingpong --listen" or any other verbline listener must be. That
-// listener sees a connection that sends nothing.
+// listener sees a connection that sends nothing. Between hosts with several ports it sees
+// more of them, since each rail is proved by itself; a dead or slow one is a warning.
 //
 // Run changes nothing on either host. Each of its waits is bounded, and ends
 // with ctx. Call it as the user, and under the limits, of the program in question.
 func Run(ctx context.Context, cfg conn.Config, peer string) Report {
-	e := exam{cfg: cfg, machine: machine{
+	e := exam{cfg: cfg, lagMargin: usualLagMargin, machine: machine{
 		os: runtime.GOOS, root: os.DirFS("/"), access: access, load: verbs.System, host: rdma.System(),
 		transport: conn.NewTransport,
 	}}
@@ -105,6 +107,8 @@ type exam struct {
 	limits   verbs.Memory
 	cards    map[string]card.Report // These are the devices whose rings have been measured.
 	findings []Finding
+
+	lagMargin time.Duration
 }
 
 func (e *exam) pass(check, subject, format string, args ...any) {

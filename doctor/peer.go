@@ -110,13 +110,14 @@ func (p *pathCheck) dial() bool {
 		p.skip("this host has no usable port", checkRoute, checkConnect, checkProof)
 		return false
 	}
-	info, err := p.connect()
+	var trace handshake.Trace
+	info, err := p.connect(&trace)
 	if err == nil {
 		p.pass(checkRoute, p.peer, "through %s:%d", info.Device, info.Port)
 		p.pass(checkConnect, p.peer, "the queue pairs are connected over %s", info.Protocol)
 		p.pass(checkProof, p.peer, "a message of several packets went each way, with an MTU of %d; "+
 			"the other ways of sending would reach the peer's application, so they were not tried", info.MTU)
-		return true
+		return p.proveRails(trace.Rails)
 	}
 
 	check, d, summary := p.blame(err)
@@ -132,13 +133,13 @@ func (p *pathCheck) dial() bool {
 	return p.stop(check, d, summary)
 }
 
-func (p *pathCheck) connect() (conn.Info, error) {
+func (p *pathCheck) connect(trace *handshake.Trace) (conn.Info, error) {
 	t, err := p.transport(p.cfg)
 	if err != nil {
 		return conn.Info{}, err
 	}
 	defer t.Close()
-	c, err := t.DialContext(p.ctx, "tcp", p.peer)
+	c, err := t.DialContext(handshake.WithTrace(p.ctx, trace), "tcp", p.peer)
 	if err != nil {
 		return conn.Info{}, err
 	}

@@ -46,12 +46,21 @@ func (e *exam) ports(devices []string) (active []port) {
 	return active
 }
 
+// portNumbers includes a port that is named and does not exist, so that its check fails.
 func (e *exam) portNumbers(device string) (nums []int) {
 	if e.selector.Port != 0 {
 		return []int{e.selector.Port}
 	}
+	wanted := e.wanted()
 	for i := range max(len(e.list(sysDevices, device, "ports")), 1) {
-		nums = append(nums, i+1)
+		if wanted.Has(device, i+1) {
+			nums = append(nums, i+1)
+		}
+	}
+	for _, id := range wanted {
+		if id.Num != 0 && strings.EqualFold(id.Device, device) && !slices.Contains(nums, id.Num) {
+			nums = append(nums, id.Num)
+		}
 	}
 	return nums
 }

@@ -94,7 +94,7 @@ func noDevice(netdev string) diagnosis {
 
 func wrongDevice() diagnosis {
 	return newDiagnosis("wrong_device",
-		shell("Correct --device, VERBLINE_DEVICE or Config.Device, or leave it out to choose by route.", "To list the ports: rdma link"))
+		shell("Correct --device, VERBLINE_DEVICE or Config.Device, or leave it out to allow every port.", "To list the ports: rdma link"))
 }
 
 func noModule(module string) diagnosis {
@@ -235,6 +235,19 @@ func deadPath(protocol string) diagnosis {
 		lines = append(lines, "Soft-RoCE may not reach itself once its link has been down. Make it anew, with rdma link delete and rdma link add.")
 	}
 	return newDiagnosis("path", shell(lines...))
+}
+
+func noRail() diagnosis {
+	return newDiagnosis("no_rail",
+		shell("Run the doctor on the peer, whose port may be down or lack an address. Then see the route from here: ip route get ADDRESS from OWN_ADDRESS",
+			"If this port is not meant to reach the peer, nothing need be done. --device leaves it out."))
+}
+
+func slowRail() diagnosis {
+	return newDiagnosis("slow_rail",
+		shell("On both ends, compare the port's rate with the others': cat /sys/class/infiniband/*/ports/*/rate",
+			"A bad cable lowers it. If the rates are equal, look for errors and congestion on the switches' ports.",
+			"To keep connections off the rail, list the other ports in VERBLINE_DEVICE or Config.Device."))
 }
 
 func overload() diagnosis {

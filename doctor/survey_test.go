@@ -31,9 +31,9 @@ type simulation struct {
 	refused map[string]error // by device file
 }
 
-func simulate(t *testing.T, profile simdev.Profile) *simulation {
+func simulate(t *testing.T, profiles ...simdev.Profile) *simulation {
 	fabric := simdev.NewFabric()
-	s := &simulation{fabric: fabric, sim: fabric.NewHost(profile), files: fstest.MapFS{}, refused: map[string]error{}}
+	s := &simulation{fabric: fabric, sim: fabric.NewHost(profiles...), files: fstest.MapFS{}, refused: map[string]error{}}
 	s.device = s.sim.DeviceNames()[0]
 	s.machine = machine{
 		os: "linux", root: s.files, host: rdma.NewHost(s.sim),
@@ -46,10 +46,12 @@ func simulate(t *testing.T, profile simdev.Profile) *simulation {
 		},
 	}
 	s.transport = func(cfg conn.Config) (*conn.Transport, error) { return rig.NewTransportOn(s.host, cfg) }
-	s.write(sysVerbs+"/uverbs0/ibdev", s.device)
+	for i, device := range s.sim.DeviceNames() {
+		s.write(fmt.Sprintf("%s/uverbs%d/ibdev", sysVerbs, i), device)
+		s.write(path.Join(sysDevices, device, "ports/1/gid_attrs/ndevs/0"), "ens1")
+	}
 	s.write(sysCM+"/dev", "10:122")
 	s.write("sys/class/net/ens1/mtu", "9000")
-	s.writePort("gid_attrs/ndevs/0", "ens1")
 	t.Cleanup(func() {
 		s.host.Trim()
 		assert.Zero(t, s.sim.Live())

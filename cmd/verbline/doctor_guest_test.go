@@ -238,3 +238,23 @@ func TestTwoHostsDoctorNamesWhatBlocksThePath(t *testing.T) {
 		})
 	}
 }
+
+func TestTwoHostsDoctorProvesEachRail(t *testing.T) {
+	links, host := testbed.TwoRails(t), testbed.Host(t)
+	if host == 1 {
+		_, stdout, _ := startCommand(t, "pingpong --listen :18520")
+		require.True(t, stdout.Scan())
+		narrow := links[0].DropLarge()
+		testbed.Shell(t, narrow.Cause)
+		defer testbed.Shell(t, narrow.Mend)
+	}
+	testbed.Meet(t, "ready")
+	defer testbed.Meet(t, "done")
+	if host == 1 {
+		return
+	}
+	report := runDoctorCommand(t, nil, 0, "--device rxe0,rxe1 192.0.2.1:18520")
+	t.Log(report)
+	require.Equal(t, "rxe0:1", requireProblems(t, report, "warning rails path_mtu").Subject)
+	require.Contains(t, report.String(), "rxe1:1: the rail to the peer's rxe1:1 runs at ")
+}

@@ -25,6 +25,17 @@ func TestInteropOnRDMA(t *testing.T) {
 	})
 }
 
+// Both devices are on offer. Release 1 knows nothing of rails, so the one that TCP reached wins.
+func TestInteropWithSeveralPorts(t *testing.T) {
+	eachLink(t, func(t *testing.T, link testbed.GuestLink) {
+		eachPairing(t, func(t *testing.T, p pairing) {
+			both := p.connect(t, link.Addr(1).String(), "-mode rdma", "-mode rdma")
+			both.roundOnRDMA(t, link.Device)
+			both.close(t)
+		})
+	})
+}
+
 // The handshake differs with the end that declines RDMA.
 func TestInteropOnTCP(t *testing.T) {
 	for _, modes := range []struct{ dialler, listener string }{{"tcp", "tcp"}, {"auto", "tcp"}, {"tcp", "auto"}} {

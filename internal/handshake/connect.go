@@ -165,7 +165,7 @@ func (d *dialAttempt) tryEndpoint(w *way, made func()) (stage, error) {
 		if _, err := d.awaitReady(ctx); err != nil {
 			return err
 		}
-		return d.link.Prove(ctx, true)
+		return d.prove(ctx)
 	})
 }
 

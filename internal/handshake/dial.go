@@ -91,6 +91,7 @@ func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, 
 		whole: ctx, offer: offer, options: s.Options, began: time.Now(), tried: map[route]*Refusal{},
 	}
 	defer s.servers.release(d.server)
+	defer d.followTrace(ctx)()
 	d.options.TrafficClass = cmp.Or(d.options.TrafficClass, offer.TrafficClass)
 	d.beginRound(lines, offer.Token)
 	failure := d.run()
@@ -182,6 +183,7 @@ type dialAttempt struct {
 	via       route              // This is the last that was given time to answer.
 	tried     map[route]*Refusal // It holds each path's result, which is nil if the path works.
 	suspected []route
+	proofTook time.Duration
 }
 
 func (d *dialAttempt) checkToken() error {

@@ -57,7 +57,7 @@ func (d *dialAttempt) tryPair(p sitePair, made func()) (stage, error) {
 		return connected, err
 	}
 	othersFollow := len(d.ways) > 0 && (d.plan.has(wire.MorePairs) && d.pairs < maxPairs || d.ranked && d.mayRenewToken())
-	return connected, d.within(othersFollow, proofWithin, func(ctx context.Context) error { return d.link.Prove(ctx, true) })
+	return connected, d.within(othersFollow, proofWithin, d.prove)
 }
 
 // answerPairs is the listener's part. It connects and proves a queue pair for line, and
