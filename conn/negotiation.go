@@ -39,6 +39,7 @@ type negotiation struct {
 	postponement *handshake.Refusal
 	rdmaTimeout  time.Duration
 	began        time.Time
+	deadline     time.Time // It is set if the dial fails then, and cannot go on over TCP.
 
 	// These describe the current socket.
 	lines        *handshake.Socket
@@ -66,7 +67,10 @@ type agreement struct {
 
 func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *negotiation {
 	n := &negotiation{dial: d, postponement: d.t.side.Postponement(unable), rdmaTimeout: handshake.DialTimeout, began: time.Now()}
-	if deadline, ok := ctx.Deadline(); ok && !d.t.side.Strict {
+	switch deadline, ok := ctx.Deadline(); {
+	case d.t.side.Strict:
+		n.deadline = deadline
+	case ok:
 		n.rdmaTimeout = min(n.rdmaTimeout, time.Until(deadline)/2) // That leaves time to carry on over TCP.
 	}
 	return n
@@ -97,7 +101,7 @@ func (n *negotiation) greet(socket net.Conn) {
 	n.socket, n.dropped = socket, false
 	n.mu.Unlock()
 	n.lines, n.call = &handshake.Socket{Conn: socket, Dialler: true}, handshake.CallOn(socket, n.messages)
-	n.call.Timeout, n.call.Later = n.rdmaTimeout, n.postponement
+	n.call.Timeout, n.call.Deadline, n.call.Later = n.rdmaTimeout, n.deadline, n.postponement
 	n.helloErr = n.t.side.Hello(n.lines, n.call)
 }
 

@@ -175,12 +175,20 @@ func (d *dialAttempt) within(othersFollow bool, most time.Duration, step func(co
 	ctx := d.ctx
 	if othersFollow {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, min(most, time.Until(d.deadline)/2))
+		ctx, cancel = context.WithTimeout(ctx, min(most, d.timeLeft()/2))
 		defer cancel()
 	}
 	err := step(ctx)
 	d.timedOut = d.timedOut || errors.Is(ctx.Err(), context.DeadlineExceeded)
 	return err
+}
+
+// timeLeft heeds the caller's deadline only where there is another rail to save time for.
+func (d *dialAttempt) timeLeft() time.Duration {
+	if len(d.rails) > 1 && !d.Deadline.IsZero() {
+		return min(time.Until(d.deadline), time.Until(d.Deadline))
+	}
+	return time.Until(d.deadline)
 }
 
 // readyForNext brings the listener to where it can take another try, after w has failed.

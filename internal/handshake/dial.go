@@ -23,9 +23,10 @@ type Call struct {
 	Later *Refusal
 
 	// Only a dialler sets the rest.
-	Timeout time.Duration // Timeout bounds the steps on RDMA.
-	Choice  Choice
-	hasTurn bool // The turn was taken before the hello.
+	Timeout  time.Duration // Timeout bounds the steps on RDMA.
+	Deadline time.Time     // If it is set, the caller gives up then, which may be before Timeout has passed.
+	Choice   Choice
+	hasTurn  bool // The turn was taken before the hello.
 }
 
 // CallOn describes the connection that socket carries.
