@@ -44,6 +44,7 @@ const (
 	onIWARP
 	lazily
 	featureless
+	onTwoRails // The faster one fails its proof, so there is a second round.
 )
 
 var forgeries = []struct {
@@ -81,6 +82,19 @@ var forgeries = []struct {
 	{byListener + lazily, `{"offer":{"strict":true}}`},
 	{byListener + lazily, `{"offer":{"refusal":null}}`},
 	{1, `{"verdict":{"refusal":{"code":"proxy","passing":true}}}`},
+	{onTwoRails, `{}`}, {onTwoRails + withoutCM, `{}`}, {onTwoRails + onIWARP, `{}`}, {onTwoRails + featureless, `{}`},
+	{1, `{"verdict":{"refusal":{"code":"path"},"more":true}}`},
+	{onTwoRails + 1, `{"verdict":{"more":false}}`},
+	{onTwoRails + 1, `{"verdict":{"refusal":null}}`},
+	{onTwoRails + 2, `{"verdict":{"refusal":{"code":"path"},"more":true}}`},
+	{onTwoRails + byListener, `{"offer":{"ports":null,"first_port":7}}`},
+	{onTwoRails + byListener, `{"offer":{"ports":[{"name":"","rate":-1,"load":-9}],"first_port":-1}}`},
+	{onTwoRails + byListener, `{"offer":{"ports":[{"endpoints":[-1,99],"sites":[0]},{"rate":9223372036854775807,"load":9223372036854775807}]}}`},
+	{onTwoRails + byListener + withoutCM, `{"offer":{"ports":[{"name":"a","sites":[0,1]},{"name":"a","sites":[1]}]}}`},
+	{onTwoRails + byListener + 2, `{"verdict":{"more":false}}`},
+	{onTwoRails + byListener + 3, `{"offer":null}`},
+	{onTwoRails + byListener + 3, `{"offer":{"token":"AA=="}}`},
+	{onTwoRails + byListener + 3, `{"offer":{"refusal":{"code":"memory"},"token":null}}`},
 }
 
 // FuzzHandshake forges one line between two honest sides. Both must come to an end
@@ -103,7 +117,15 @@ func forge(t *testing.T, setup byte, patch []byte) {
 		profile = simdev.IRDMA()
 	}
 	fabric := simdev.NewFabric()
-	sims := []*simdev.Host{fabric.NewHost(profile), fabric.NewHost(profile)}
+	devices := []simdev.Profile{profile}
+	if setup&onTwoRails != 0 {
+		devices = append(devices, profile)
+		devices[0].Rate, devices[1].Rate, devices[1].Network = 100e9, 25e9, 1
+	}
+	sims := []*simdev.Host{fabric.NewHost(devices...), fabric.NewHost(devices...)}
+	if setup&(onTwoRails|featureless) == onTwoRails {
+		sims[1].DropOver(sims[1].DeviceNames()[0], 1024)
+	}
 	dialler, listener := &Side{Settings: Settings{Host: rdma.NewHost(sims[0])}}, &Side{Settings: Settings{Host: rdma.NewHost(sims[1])}}
 	dialler.Features, dialler.Lazy = wire.Supported, setup&lazily != 0
 	if setup&featureless == 0 {
@@ -171,6 +193,7 @@ func forge(t *testing.T, setup byte, patch []byte) {
 	dialled.Close()
 	accepted.Close()
 	stop()
+	dialler.Close()
 	time.Sleep(5 * time.Second)
 	assert.Empty(t, listener.expected)
 	assert.Empty(t, fabric.Violations())
