@@ -254,7 +254,6 @@ func TestTwoHostsDoctorProvesEachRail(t *testing.T) {
 		return
 	}
 	report := runDoctorCommand(t, nil, 0, "--device rxe0,rxe1 192.0.2.1:18520")
-	t.Log(report)
 	require.Equal(t, "rxe0:1", requireProblems(t, report, "warning rails path_mtu").Subject)
 	require.Contains(t, report.String(), "rxe1:1: the rail to the peer's rxe1:1 runs at ")
 }

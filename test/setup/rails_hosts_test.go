@@ -46,6 +46,7 @@ func spreadsTwelve(g *rig.GuestRails) {
 		rig.RequireRDMA(g, c)
 		on[g.RailOf(rig.InfoOf(g, c))]++
 	}
+	testbed.Meet(g, "all has arrived") // Write returns before its bytes are counted as sent.
 	g.Logf("the rails have %v connections", on)
 	for i, link := range g.Links {
 		assert.GreaterOrEqual(g, on[i], 4)
@@ -92,6 +93,7 @@ func returnsOnTheOtherRail(g *rig.GuestRails) {
 	g.Logf("on the second rail after %v", time.Since(began).Round(time.Millisecond))
 	testbed.Meet(g, "moved")
 	talk(g, c, 64*KiB)
+	testbed.Meet(g, "all has arrived")
 	devices := g.Party.Stats().Devices
 	assert.EqualValues(g, 1, devices["rxe0"].Failovers)
 	assert.GreaterOrEqual(g, devices["rxe1"].BytesSent, int64(64*KiB))
