@@ -26,7 +26,7 @@ func TestClientsThatFreezeAfterTheirHelloHoldNobodyUp(t *testing.T) {
 	require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1024, Max: limit.Max}))
 	defer func() { assert.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
 	inService(t, card, conn.Config{}, conn.Config{}, func(s *service) {
-		frozen := &handshake.Side{Settings: handshake.Settings{Features: wire.Supported}}
+		frozen := &handshake.Side{Settings: handshake.Settings{Features: wire.Supported &^ wire.Tethers}} // It has no ports to count.
 		for range 500 {
 			own, accepted := testbed.Sockets(0)
 			defer own.Close()
