@@ -79,7 +79,8 @@ func (e *Engine) tick() {
 
 func (e *Engine) needsSlowTicks() bool {
 	return e.stream.End.Closed() || e.path.NeedsTicks(e.traffic()) || e.awaitsDevice() ||
-		e.carrier != nil && e.carrier.NeedsTicks() || e.routes != nil && e.routes.needsTicks()
+		e.carrier != nil && e.carrier.NeedsTicks() || e.routes != nil && e.routes.needsTicks() ||
+		e.Messages != nil && e.Messages.rma.Target.NeedsTicks()
 }
 
 func (e *Engine) tickSlowly() {
@@ -90,6 +91,9 @@ func (e *Engine) tickSlowly() {
 	}
 	if e.carrier != nil {
 		e.carrier.SlowTick()
+	}
+	if e.Messages != nil {
+		e.Messages.rma.Target.SlowTick()
 	}
 	e.stream.SlowTick()
 	e.act(e.path.SlowTick(traffic))

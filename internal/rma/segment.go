@@ -15,10 +15,11 @@ type Segment struct{ Local, Remote, Size int }
 func (r *Request) Batch(segments []Segment) {
 	var signs int
 	var localEnd, remoteEnd, total uint
-	for _, s := range segments {
-		signs |= s.Local | s.Remote | s.Size
-		localEnd, remoteEnd = max(localEnd, uint(s.Local+s.Size)), max(remoteEnd, uint(s.Remote+s.Size))
-		total += uint(s.Size)
+	for i := range segments {
+		local, remote, size := segments[i].Local, segments[i].Remote, segments[i].Size
+		localEnd, remoteEnd = max(localEnd, uint(local+size)), max(remoteEnd, uint(remote+size))
+		signs |= local | remote | size
+		total += uint(size)
 	}
 	r.batch, r.segments, r.reach, r.Size = true, segments, uint64(remoteEnd), int(min(total, math.MaxInt))
 	if signs < 0 || localEnd > uint(len(r.local())) || remoteEnd > math.MaxInt {
@@ -106,8 +107,17 @@ func (ss segments) scatter(local []byte, at position, p []byte) {
 // byte that has no key. It returns the runs that it has filled, their size and their end.
 func (ss segments) gather(runs []buffer.Run, room int, at position, keys *windowKeys) ([]buffer.Run, int, position) {
 	count, left := 0, room
+	if at.offset == 0 {
+		whole := ss[at.segment:min(len(ss), at.segment+len(runs))]
+		if len(keys.first) == 1 {
+			count, left = copyWholeInSpan(runs, whole, left, keys.first[0], 1<<(keys.shift&63))
+		} else {
+			count, left = copyWhole(runs, whole, left, keys)
+		}
+		at.segment += count
+	}
 	var in span
-	for at.segment < len(ss) && left > 0 {
+	for at.segment < len(ss) && left > 0 && (count < len(runs) || ss.continues(at, &runs[count-1])) {
 		s := ss.rest(at)
 		if s.Size == 0 {
 			at.segment++
@@ -136,6 +146,53 @@ func (ss segments) gather(runs []buffer.Run, room int, at position, keys *window
 		}
 	}
 	return runs[:count], room - left, ss.advance(at, 0)
+}
+
+// copyWhole is gather for the usual segments, which each make one run as they are. It stops
+// at any other, and returns how many it has taken and the room that they leave.
+func copyWhole(runs []buffer.Run, ss segments, room int, keys *windowKeys) (count, left int) {
+	runs = runs[:len(ss)]
+	places, shift := keys.first, keys.shift&63
+	lastOffset, end := uint64(1)<<shift-1, -1
+	for i := range ss {
+		s := &ss[i]
+		index, offset := uint64(s.Remote)>>shift, uint64(s.Remote)&lastOffset
+		if s.Remote == end || uint(s.Size-1) >= uint(room) || index >= uint64(len(places)) || offset+uint64(s.Size-1) > lastOffset {
+			return i, room
+		}
+		r, place := &runs[i], &places[index]
+		r.Local, r.Size, r.Remote.Addr, r.Remote.Key = s.Local, s.Size, place.Addr+offset, place.Key
+		room, end = room-s.Size, s.Remote+s.Size
+	}
+	return len(ss), room
+}
+
+// copyWholeInSpan is copyWhole for a window with one key, which most have.
+//
+//go:noinline
+func copyWholeInSpan(runs []buffer.Run, ss segments, room int, place buffer.Remote, spanSize uint64) (count, left int) {
+	runs = runs[:len(ss)]
+	end := -1
+	for i := range ss {
+		s, r := &ss[i], &runs[i]
+		remote, size := s.Remote, s.Size
+		if remote == end || uint(size-1) >= uint(room) {
+			return i, room
+		}
+		end = remote + size
+		if uint64(end) > spanSize {
+			return i, room
+		}
+		r.Local, r.Size, r.Remote.Addr, r.Remote.Key = s.Local, size, place.Addr+uint64(remote), place.Key
+		room -= size
+	}
+	return len(ss), room
+}
+
+// continues reports whether the bytes at a position could be merged into run.
+func (ss segments) continues(at position, run *buffer.Run) bool {
+	s := &ss[at.segment]
+	return s.Size == 0 || s.Local+at.offset == run.Local+run.Size
 }
 
 // follows reports whether the bytes at local and at place come straight after run.
