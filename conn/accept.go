@@ -57,7 +57,7 @@ type arrival struct {
 	opening  *handshake.Opening
 
 	silentSince time.Time // It counts the client's time in the kernel's queue.
-	futile      bool      // It is set at a stream listener that can never have RDMA.
+	futile      bool      // It is set at a stream listener that can have neither RDMA nor shared memory.
 	undecided   bool      // It is set if the client was taken for a plain one by its silence.
 }
 
@@ -73,11 +73,11 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 			return nil, err
 		}
 		if plain {
-			return t.newPlainConn(socket, errPlainClient, nil, "")
+			return t.newPlainConn(socket, errPlainClient, nil, nil, "")
 		}
 	}
 
-	a := arrival{t: t, socket: socket, messages: messages, seat: seatOf(ctx), opening: opening, futile: servesPlain && t.neverRDMA()}
+	a := arrival{t: t, socket: socket, messages: messages, seat: seatOf(ctx), opening: opening, futile: servesPlain && t.neverRDMA() && !t.mayShareWith(socket)}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return a.shake(ctx, cancel) })
@@ -89,7 +89,7 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 	case outcome.Refusal != errPlainClient || t.side.Strict:
 		return t.establish(socket, outcome, role{messages: messages})
 	case !a.undecided:
-		return t.newPlainConn(socket, errPlainClient, a.opening.Taken, "")
+		return t.newPlainConn(socket, errPlainClient, nil, a.opening.Taken, "")
 	}
 	return t.newWatchingConn(socket, a.opening.Taken, a.futile)
 }

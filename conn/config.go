@@ -27,8 +27,8 @@ const defaultMaxMessage = 64 << 20
 // A Config sets up a [Transport]. The zero value works.
 //
 // The variables VERBLINE_MODE, VERBLINE_DEVICE, VERBLINE_MAX_PINNED,
-// VERBLINE_TRAFFIC_CLASS, VERBLINE_LAZY_RDMA and VERBLINE_PATH_TIMEOUT fill those
-// fields where they are zero.
+// VERBLINE_TRAFFIC_CLASS, VERBLINE_LAZY_RDMA, VERBLINE_PATH_TIMEOUT and
+// VERBLINE_SHARED_MEMORY fill those fields where they are zero.
 type Config struct {
 	// Mode says whether RDMA is preferred, required or off.
 	Mode Mode
@@ -122,6 +122,15 @@ type Config struct {
 	// Set it only among peers that trust each other. A shared key works until the last of its
 	// windows closes, so [Window.Revoke] then relies on the peer to stop using it.
 	ShareKeys bool
+
+	// SharedMemory carries a connection through shared memory, in preference to RDMA, if
+	// the peer is in this host's network namespace and sets it too. It needs Linux, but no
+	// device, cgo or privilege. It has no effect under RequireRDMA or TCPOnly, and never
+	// bypasses a proxy.
+	//
+	// A stream listener that sets it waits HelloWait for a silent client on its own
+	// host, even if it has no device.
+	SharedMemory bool
 }
 
 // A Mode says what a [Transport] does about RDMA.
@@ -180,6 +189,7 @@ func (c Config) withDefaults() (Config, error) {
 		fromEnv("VERBLINE_TRAFFIC_CLASS", &c.TrafficClass, parseTrafficClass),
 		fromEnv("VERBLINE_LAZY_RDMA", &c.LazyRDMA, parseSwitch),
 		fromEnv("VERBLINE_PATH_TIMEOUT", &c.PathTimeout, parseTimeout),
+		fromEnv("VERBLINE_SHARED_MEMORY", &c.SharedMemory, parseSwitch),
 	)
 }
 

@@ -11,7 +11,10 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-const degradedText = "verbline: RDMA is working without a feature"
+const (
+	degradedText  = "verbline: RDMA is working without a feature"
+	smallRingText = "verbline: shared memory is working on a small ring"
+)
 
 // degradations count the times that links did without a feature. Links report under
 // their connection's lock, so these have a lock of their own, which is taken last.
@@ -38,7 +41,7 @@ func (d *degradations) count(feature card.Feature, err error) bool {
 	}
 	last, seen := d.lastSeen[feature]
 	d.lastSeen[feature] = now
-	passing := feature == card.Staging || feature == card.Keys || feature == card.WindowKeys
+	passing := feature == card.Staging || feature == card.Keys || feature == card.WindowKeys || feature == card.LargeRings
 	return !seen || passing && now.Sub(last) >= logAgainAfter
 }
 
@@ -53,7 +56,11 @@ func (d *degradations) snapshot() map[string]int64 {
 func (t *Transport) recordDegraded(feature card.Feature, err error) {
 	isNew := t.degraded.count(feature, err)
 	if isNew && t.cfg.Logger != nil {
-		go t.cfg.Logger.LogAttrs(context.Background(), slog.LevelWarn, degradedText,
+		text := degradedText
+		if feature == card.LargeRings {
+			text = smallRingText
+		}
+		go t.cfg.Logger.LogAttrs(context.Background(), slog.LevelWarn, text,
 			slog.String("feature", string(feature)), slog.String("error", err.Error()))
 	}
 }

@@ -102,12 +102,17 @@ func (d *dial) run(ctx context.Context) (net.Conn, error) {
 	t := d.t
 	unable := t.side.Unable()
 	var why *handshake.Refusal
+	needsSign := false
 	switch {
 	case unable != nil && t.side.Strict:
 		return nil, t.refuse(unable, nil)
 	case d.messages: // Messages need a handshake even over TCP.
 	case unable != nil && unable.Lasting():
-		why = unable
+		// Only shared memory could make a hello worth sending.
+		needsSign = t.sharesMemory() && t.servers.whyPlain(d.address) == nil
+		if !needsSign {
+			why = unable
+		}
 	default:
 		why = t.servers.whyPlain(d.address)
 	}
@@ -117,7 +122,16 @@ func (d *dial) run(ctx context.Context) (net.Conn, error) {
 	}
 
 	n := d.newNegotiation(ctx, unable)
-	if err := n.open(ctx); err != nil {
+	if needsSign {
+		socket, err := d.connect(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if unshared := t.side.SeekSign(handshake.CallOn(socket, false)); unshared != nil {
+			return d.establish(agreement{socket: socket, plain: unable, unshared: unshared})
+		}
+		n.greet(socket)
+	} else if err := n.open(ctx); err != nil {
 		return nil, err
 	}
 	return d.await(ctx, n)
@@ -175,7 +189,7 @@ func (d *dial) establish(a agreement) (net.Conn, error) {
 	case a.err != nil:
 		return nil, a.err
 	case a.plain != nil:
-		return d.t.newPlainConn(a.socket, a.plain, nil, wire.NotAStream)
+		return d.t.newPlainConn(a.socket, a.plain, a.unshared, nil, wire.NotAStream)
 	}
 	return d.t.establish(a.socket, a.outcome, role{dialler: true, messages: d.messages, dialStorm: d.dialStorm})
 }

@@ -33,6 +33,8 @@ type engineConn struct {
 	pending       atomic.Bool
 	stopHandshake func()
 
+	unshared atomic.Pointer[FallbackError] // It is Info.SharedMemoryFallback.
+
 	closing sync.Once
 	closed  atomic.Bool
 	holders atomic.Int32 // The Transport forgets it when the application and the engine are both done.
@@ -88,6 +90,11 @@ func (s *engineConn) noteHandshake(outcome handshake.Outcome) {
 	if s.anchor != nil {
 		s.anchor.Note(outcome.Contacts)
 	}
+	if outcome.Shared {
+		s.t.sharedOpened.Add(1)
+		return
+	}
+	s.unshared.Store(s.t.noteUnshared(s.socket, outcome.Unshared))
 	if outcome.Link == nil {
 		s.t.record(fellBack, fallback(outcome.Refusal), s.RemoteAddr())
 		return
@@ -195,8 +202,13 @@ func (s *engineConn) SetWriteDeadline(t time.Time) error {
 	return opError(s, "set", s.engine.Bytes.SetWriteDeadline(t))
 }
 
-func (s *engineConn) info() Info {
+func (s *engineConn) info() Info { return s.linkInfo().without(s.unshared.Load()) }
+
+func (s *engineConn) linkInfo() Info {
 	port, onLink, cause := s.engine.Path()
+	if s.engine.Durable() {
+		return Info{SharedMemory: true}
+	}
 	if onLink {
 		rails := []string{ports.ID{Device: port.Device, Num: port.Num}.String()}
 		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU, Rails: rails}
@@ -220,7 +232,7 @@ func (s *engineConn) stats() ConnStats {
 		Eager: Traffic(stats.Eager), Rendezvous: Traffic(stats.Rendezvous), TCP: Traffic(stats.TCP),
 		Direct: Traffic(stats.Direct), OneSided: Traffic(stats.OneSided), BytesCopied: stats.Copied,
 		BytesReceived: stats.Received, CreditStalls: stats.CreditStalls, Failovers: stats.Failovers,
-		MovesToRDMA: s.rejoiner.moves.Load(), LibraryWindows: stats.RefusedWindows,
+		MovesToRDMA: s.rejoiner.moves.Load(), LibraryWindows: stats.RefusedWindows, SharedMemory: Traffic(stats.SharedMemory),
 	}
 }
 

@@ -74,7 +74,7 @@ func (t *Transport) establish(socket net.Conn, outcome handshake.Outcome, r role
 		_ = socket.Close()
 		return nil, outcome.Refusal.Err
 	}
-	return t.newPlainConn(socket, outcome.Refusal, nil, "")
+	return t.newPlainConn(socket, outcome.Refusal, outcome.Unshared, nil, "")
 }
 
 // refuse records that RequireRDMA has ruled out a connection, and returns the error.

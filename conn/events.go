@@ -14,6 +14,7 @@ const (
 	fellBack event = iota
 	failedOver
 	refused
+	unshared
 	leftRail // It is counted as failedOver.
 	eventCount
 )
@@ -23,6 +24,7 @@ var eventTexts = [eventCount]string{
 	failedOver: "verbline: a connection has moved from RDMA to TCP",
 	leftRail:   "verbline: a connection has left a rail that failed, and is looking for another",
 	refused:    "verbline: no connection, since RDMA is required",
+	unshared:   "verbline: not using shared memory",
 }
 
 // logAgainAfter is how long a cause must be absent before it is logged again.
@@ -61,6 +63,9 @@ func (t *Transport) log(what event, why *FallbackError, peer net.Addr) {
 	level := slog.LevelWarn
 	if what == fellBack && (why.Reason == ReasonDisabled || why.Reason == ReasonPlainPeer || why.Reason == ReasonLazy) {
 		level = slog.LevelInfo // One of the two ends chose TCP, so nothing is wrong.
+	}
+	if what == unshared && (why.Reason == ReasonDisabled || why.Reason == ReasonPlainPeer || why.Reason == ReasonNoRoute) {
+		level = slog.LevelInfo // The peer is elsewhere, or one of the two ends chose so.
 	}
 	attrs := []slog.Attr{slog.String("reason", string(why.Reason)), slog.String("error", why.Error())}
 	if peer != nil {

@@ -29,6 +29,15 @@ type Info struct {
 	// over. Under [RequireRDMA] it says why the link was lost, and nothing carries the
 	// connection. It is a [*FallbackError].
 	Fallback error
+
+	// SharedMemory reports whether the connection is on shared memory. No other field is
+	// then set. Such a connection never changes its link.
+	SharedMemory bool
+
+	// SharedMemoryFallback says why it is not, if [Config.SharedMemory] is set. It is a
+	// [*FallbackError], whose Reason is ReasonNoRoute for a peer on another host, and
+	// ReasonNoDevice where the system lacks or forbids what is needed.
+	SharedMemoryFallback error
 }
 
 // InfoOf describes c, or reports false if c is not from this package. It sees

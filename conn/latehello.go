@@ -15,7 +15,7 @@ var errTooLate = errors.New("the hello came too late to be answered")
 // a listener that can never have RDMA answers it in place, and the stream goes on. Any
 // other hangs up, so that the dialler comes again.
 func (t *Transport) newWatchingConn(socket net.Conn, seen []byte, answers bool) (net.Conn, error) {
-	c := t.wrapSocket(socket, seen, wire.DiallerWord)
+	c := t.wrapSocket(socket, nil, seen, wire.DiallerWord)
 	c.screen.answers = answers
 	if !answers {
 		c.decide(errPlainClient)

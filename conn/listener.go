@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/libp2p/go-reuseport"
+
+	"github.com/verbline/verbline/internal/link/shm"
 )
 
 // A listener that is out of descriptors tries again after a pause, which doubles
@@ -69,7 +71,7 @@ func (t *Transport) listen(network string, messages bool, open func() (net.Liste
 	}
 
 	l := &listener{
-		t: t, inner: inner, messages: messages, stopRDMA: t.side.Listen(),
+		t: t, inner: inner, messages: messages, stopRDMA: t.side.Listen(), sign: t.signFor(inner, network, messages),
 		lobby: openLobby(), accepted: make(chan accepted), called: newSignal(),
 	}
 	l.ctx, l.cancel = context.WithCancel(t.ctx)
@@ -110,6 +112,7 @@ type listener struct {
 	inner    net.Listener
 	messages bool
 	stopRDMA func()
+	sign     *shm.Sign // It is nil unless the listener would share memory.
 	lobby    *lobby
 	accepted chan accepted
 	called   signal // Each call of Accept raises it.
@@ -152,6 +155,9 @@ func (l *listener) Close() error {
 	err := l.closedError("close")
 	l.closing.Do(func() {
 		l.cancel()
+		if l.sign != nil {
+			l.sign.Close() // The port's next owner must not inherit it.
+		}
 		err = l.inner.Close()
 		l.running.Wait()
 		l.lobby.close()
@@ -174,7 +180,10 @@ func (l *listener) serve() {
 			return
 		}
 		descriptors := rdmaDescriptors
-		if l.t.neverRDMA() {
+		if l.sign != nil {
+			l.sign.Renew()
+		}
+		if l.t.neverRDMA() && !l.t.sharesMemory() {
 			descriptors = 1
 		}
 		seat := l.lobby.enter(l.ctx, descriptors)

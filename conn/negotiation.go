@@ -63,6 +63,8 @@ type agreement struct {
 	outcome handshake.Outcome
 	plain   *handshake.Refusal // If it is set, the socket has seen no handshake.
 	err     error
+
+	unshared *handshake.Refusal // It may say why such a socket has no shared memory.
 }
 
 func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *negotiation {
@@ -238,10 +240,11 @@ func (n *negotiation) shake(ctx context.Context) (handshake.Outcome, error) {
 
 	socket := n.lines.Conn
 	_ = socket.SetReadDeadline(time.Now().Add(handshakeWithin)) // On a closed socket the next call fails too.
-	offer, err := handshake.ReceiveOffer(n.lines)
+	offer, sharing, err := n.t.side.ShareAndReceiveOffer(n.lines, n.call)
 	if err != nil {
 		return handshake.Outcome{}, err
 	}
+	n.call.Sharing = sharing
 	if n.address != "" {
 		n.t.servers.answered(n.address, offer)
 	}

@@ -21,6 +21,7 @@ type plainConn struct {
 	// why is nil while a late hello may yet give the reason.
 	why      *FallbackError
 	deciding sync.Once
+	unshared *FallbackError
 
 	writes, sent, received atomic.Int64
 	closed                 atomic.Bool
@@ -39,14 +40,15 @@ type plainConn struct {
 
 // newPlainConn takes over socket, from which seen has been read. If the peer's first
 // bytes are not yet known, watchFor is the text with which a verbline peer would start.
-func (t *Transport) newPlainConn(socket net.Conn, why *handshake.Refusal, seen []byte, watchFor string) (net.Conn, error) {
-	c := t.wrapSocket(socket, seen, watchFor)
+// unshared is why it has no shared memory, if that is known.
+func (t *Transport) newPlainConn(socket net.Conn, why, unshared *handshake.Refusal, seen []byte, watchFor string) (net.Conn, error) {
+	c := t.wrapSocket(socket, unshared, seen, watchFor)
 	c.decide(why)
 	return t.admit(c)
 }
 
-func (t *Transport) wrapSocket(socket net.Conn, seen []byte, watchFor string) *plainConn {
-	c := &plainConn{Conn: socket, t: t}
+func (t *Transport) wrapSocket(socket net.Conn, unshared *handshake.Refusal, seen []byte, watchFor string) *plainConn {
+	c := &plainConn{Conn: socket, t: t, unshared: t.noteUnshared(socket, unshared)}
 	if len(seen) > 0 || watchFor != "" {
 		c.screen = newScreen(socket, seen, watchFor)
 		c.screened.Store(true)
@@ -185,7 +187,7 @@ func (c *plainConn) Close() error {
 
 func (c *plainConn) info() Info {
 	c.decide(errPlainClient)
-	return Info{Fallback: c.why}
+	return Info{Fallback: c.why}.without(c.unshared)
 }
 
 func (c *plainConn) stats() ConnStats {

@@ -6,11 +6,12 @@ import (
 	"slices"
 
 	"github.com/verbline/verbline/internal/link/rc"
+	"github.com/verbline/verbline/internal/link/shm"
 )
 
 // Traffic counts the payload that was sent by one protocol.
 type Traffic struct {
-	Transfers int64 // Transfers counts SENDs, RDMA WRITEs, or writes and frames on TCP.
+	Transfers int64 // Transfers counts SENDs, RDMA WRITEs, or writes and frames on TCP and shared memory.
 	Bytes     int64 // Bytes counts the payload that they carried.
 }
 
@@ -28,9 +29,11 @@ type ConnStats struct {
 	OneSided   Traffic // OneSided counts the Puts and Gets that the device did.
 	TCP        Traffic // TCP counts what was sent over the socket.
 
+	SharedMemory Traffic // SharedMemory counts what was copied into shared memory.
+
 	BytesReceived int64 // BytesReceived counts the payload that has arrived.
 	BytesCopied   int64 // BytesCopied counts the bytes of message bodies and one-sided operations that this end copied.
-	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive.
+	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive, or to make room in shared memory.
 	Failovers     int64 // Failovers counts the moves from RDMA to TCP.
 	MovesToRDMA   int64 // MovesToRDMA counts the moves from TCP to RDMA: after a late start, or a failover.
 
@@ -46,6 +49,7 @@ func (s *ConnStats) add(other ConnStats) {
 	s.OneSided.add(other.OneSided)
 	s.BytesCopied += other.BytesCopied
 	s.TCP.add(other.TCP)
+	s.SharedMemory.add(other.SharedMemory)
 	s.BytesReceived += other.BytesReceived
 	s.CreditStalls += other.CreditStalls
 	s.Failovers += other.Failovers
@@ -91,6 +95,7 @@ type Stats struct {
 	// "windows", "inline" and "relaxed_ordering" it counts the links on a device where that
 	// has failed. For "staging" and "keys" it counts the refusals of pinned memory, after
 	// which the bytes were copied, and for "window_keys" the windows that were refused it.
+	// For "large_rings" it counts the times that shared memory had to stay on a small ring.
 	Degraded map[string]int64
 
 	// Devices has the counters of each local device, by a name such as "mlx5_0". A device
@@ -119,6 +124,16 @@ type Stats struct {
 	// RefusedRegistrations counts the times that the budget, the kernel or a device had no
 	// room for one.
 	RefusedRegistrations int64
+
+	SharedMemoryConns  int   // SharedMemoryConns counts the open connections that are on shared memory.
+	SharedMemoryOpened int64 // SharedMemoryOpened counts the connections whose handshake ended there.
+
+	// SharedMemoryFallbacks counts, by reason, the connections that did without it though
+	// [Config.SharedMemory] is set.
+	SharedMemoryFallbacks map[Reason]int64
+
+	// SharedMemoryBytes is the size of the rings that the process writes to, in all its Transports.
+	SharedMemoryBytes int64
 }
 
 // Stats returns the Transport's counters.
@@ -148,6 +163,8 @@ func (t *Transport) Stats() Stats {
 		case info.RDMA:
 			stats.RDMAConns++
 			devices.addConns(info.Device, 1)
+		case info.SharedMemory:
+			stats.SharedMemoryConns++
 		case c.mayUseTCP():
 			stats.TCPConns++
 			if w, ok := c.(interface{ awaitsRDMA() bool }); ok && w.awaitsRDMA() {
@@ -157,8 +174,9 @@ func (t *Transport) Stats() Stats {
 	}
 	// Asking a connection can settle its reason, so the fallbacks are counted last.
 	t.mu.Lock()
-	stats.Fallbacks = maps.Clone(t.events[fellBack])
+	stats.Fallbacks, stats.SharedMemoryFallbacks = maps.Clone(t.events[fellBack]), maps.Clone(t.events[unshared])
 	t.mu.Unlock()
+	stats.SharedMemoryOpened, stats.SharedMemoryBytes = t.sharedOpened.Load(), shm.Used()
 	if t.cfg.Mode != TCPOnly {
 		stats.Pinned, stats.Budget = t.side.Host.Pinned()
 		usage := rc.Mapper{Host: t.side.Host}.Usage()

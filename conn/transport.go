@@ -16,7 +16,6 @@ import (
 	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/progress"
-	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/internal/workers"
 	"github.com/verbline/verbline/rdma"
 )
@@ -38,8 +37,9 @@ type Transport struct {
 	pool    *buffer.Pool
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
-	rdmaOpened atomic.Int64
-	degraded   degradations
+	rdmaOpened   atomic.Int64
+	sharedOpened atomic.Int64
+	degraded     degradations
 
 	keepsDropped bool // Tests set it, so that the collector closes nothing.
 
@@ -86,7 +86,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 		cfg: cfg, invalid: invalid, spin: progress.NewSpinPolicy(cfg.Spin), pool: buffer.NewPool(rc.Mapper{Host: host}),
 		side: &handshake.Side{Settings: handshake.Settings{
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
-			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: wire.Supported, PathTimeout: cfg.PathTimeout,
+			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: featuresFor(cfg), PathTimeout: cfg.PathTimeout,
 			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy, Lazy: cfg.LazyRDMA,
 			ServiceLevel: fabric.serviceLevel, Partition: fabric.partition,
 		}},

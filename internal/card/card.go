@@ -17,11 +17,12 @@ const (
 	Staging         Feature = "staging"
 	Keys            Feature = "keys"
 	WindowKeys      Feature = "window_keys"
+	LargeRings      Feature = "large_rings"
 )
 
 // Features lists them all.
 func Features() []Feature {
-	return []Feature{Windows, Inline, RelaxedOrdering, Staging, Keys, WindowKeys}
+	return []Feature{Windows, Inline, RelaxedOrdering, Staging, Keys, WindowKeys, LargeRings}
 }
 
 // A Fault is a feature that a device claims, or is expected to have, and that failed.

@@ -30,8 +30,8 @@ func (e *Engine) CloseWrite() error {
 	return nil
 }
 
-// Close wakes every caller, and returns once the peer's library or this side's kernel
-// holds all that was written, or the peer has closed too. If that takes too long it
+// Close wakes every caller, and returns once the peer's library, a durable link or this
+// side's kernel holds all that was written, or the peer has closed too. If that takes too long it
 // returns an error, and delivery goes on for a while.
 func (e *Engine) Close() error {
 	e.mu.Lock()
@@ -50,7 +50,7 @@ func (e *Engine) Close() error {
 		e.Messages.rma.Target.CloseAll()
 	}
 
-	switch n := e.stream.Out.Unacked(); {
+	switch n := e.atRisk(); {
 	case n == 0 || end.PeerClosed() || end.Entrusted():
 		return nil
 	case end.Ended():
@@ -63,12 +63,12 @@ func (e *Engine) Close() error {
 // awaitDelivery waits until the program could exit and lose nothing.
 func (e *Engine) awaitDelivery() {
 	defer e.closeBy.clear()
-	out, end := &e.stream.Out, &e.stream.End
+	end := &e.stream.End
 	giveUpAt := time.Now().Add(closeTotal)
 	if e.maySendTail() {
 		e.sendTailUnlessAcked(giveUpAt)
 	}
-	delivered := func() bool { return out.Unacked() == 0 && end.FinIsWritten() && e.recordsDelivered() }
+	delivered := func() bool { return e.atRisk() == 0 && end.FinIsWritten() && e.recordsDelivered() }
 	e.awaitAcks(closeStall, closeStall, giveUpAt, delivered)
 	if e.closeBy.passed && e.routes != nil && e.routes.handingOver() {
 		e.awaitAcks(closeHandover, closeStall, giveUpAt, delivered)

@@ -73,7 +73,7 @@ func (b *Bytes) writeChunk(c *stream.Chunk) (int, error) {
 	defer e.unlock()
 
 	n := len(c.Data)
-	if n >= stream.LargeChunk/2 && n <= min(e.stream.Out.Room(), e.cfg.EagerLimit) && b.writeError() == nil {
+	if !e.durable && n >= stream.LargeChunk/2 && n <= min(e.stream.Out.Room(), e.cfg.EagerLimit) && b.writeError() == nil {
 		e.stream.Out.AppendChunk(c)
 		e.transmitAndPoll()
 		return n, nil

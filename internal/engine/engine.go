@@ -110,6 +110,7 @@ type Engine struct {
 	carrier link.Link       // This carries the payload. It is nil during a failover.
 	shared  link.Conn       // This is the connection as its links see it.
 	port    link.Port       // The newest polled link was on this port.
+	durable bool            // That link is a [link.Durable].
 
 	routes *routes // It is nil unless both hosts have several ports.
 

@@ -74,6 +74,9 @@ func (m *Messages) Send(ctx context.Context, out *message.Outgoing, body [][]byt
 		m.e.mu.Unlock() // What is due stays so, and the batch shares frames.
 		return nil
 	}
+	if err == nil && m.e.durable {
+		m.e.awaitDurable(ctx)
+	}
 	m.e.transmitAndPoll()
 	m.e.unlock()
 	return err

@@ -101,6 +101,10 @@ func (e *Engine) attach(l link.Polled) {
 	e.settleDevices()
 	e.polled, e.source, e.port = l, l, l.Port()
 	l.Attach(e.shared)
+	_, e.durable = l.(link.Durable)
+	if e.durable && e.Messages != nil {
+		e.Messages.conn.Parser.Volatile = true
+	}
 	todo := e.path.Attach()
 	if memory, ok := l.(link.RemoteMemory); ok && e.Messages != nil {
 		e.Messages.linkAttached(memory, e.path.Epoch())
@@ -121,6 +125,9 @@ func (e *Engine) linkFailed() {
 
 // switchArrived passes on the peer's Switch. An error means that the peer broke the rules.
 func (e *Engine) switchArrived(r *wire.Record, body []byte) error {
+	if e.durable {
+		return errors.New("a switch from a link that cannot fail")
+	}
 	reason := wire.ParseReason(body)
 	cause := path.Cause{Err: e.cfg.PeerCause(reason), Authority: path.Peer}
 	if reason == nil {

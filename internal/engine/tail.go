@@ -21,7 +21,7 @@ const (
 func (e *Engine) tailsAgreed() bool { return e.cfg.Features.Has(wire.TailAtClose) && !e.cfg.Strict }
 
 func (e *Engine) maySendTail() bool {
-	return e.tailsAgreed() && e.cfg.Kernel != nil && (e.routes == nil || e.routes.watch.Trusted())
+	return e.tailsAgreed() && !e.durable && e.cfg.Kernel != nil && (e.routes == nil || e.routes.watch.Trusted())
 }
 
 // sendTailUnlessAcked lets an active link deliver what is left for as long as the peer

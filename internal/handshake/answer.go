@@ -98,17 +98,38 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if hello == nil {
 		return Outcome{}, errOutOfTurn
 	}
+	var sharing Sharing
+	if s.wantsSharing(hello, call) {
+		var err error
+		if sharing, err = invite(lines, hello, call); err != nil {
+			return Outcome{}, err
+		}
+	}
+	if sharing.Link != nil {
+		return s.confirmSharing(lines, hello, call, sharing)
+	}
 	hello.Features = s.withTethersIfUseful(hello.Features)
 	lines, contacts := s.exchangeContacts(lines, hello.Features, call, false)
 	outcome, err := s.answer(ctx, lines, hello, call)
 	if err != nil {
 		return Outcome{}, err
 	}
-	outcome.Contacts = contacts
+	outcome.Contacts, outcome.Unshared = contacts, sharing.Refusal
 	return s.applyTerms(outcome, call.Messages), nil
 }
 
-func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call Call) (Outcome, error) {
+// confirmSharing ends a handshake that has agreed on shared memory, with an offer of terms alone.
+func (s *Side) confirmSharing(lines Lines, hello *wire.Hello, call Call, sharing Sharing) (Outcome, error) {
+	hello.Features &^= wire.Tethers
+	if err := lines.Send(&wire.Line{Offer: s.newOffer(hello, call)}); err != nil {
+		sharing.Discard()
+		return Outcome{}, err
+	}
+	return s.applyTerms(Outcome{Link: sharing.Link, Shared: true, Peer: hello.Terms}, call.Messages), nil
+}
+
+// newOffer states this side's terms. It takes out of both sides' features what they cannot use.
+func (s *Side) newOffer(hello *wire.Hello, call Call) *wire.Offer {
 	offer := &wire.Offer{Terms: s.terms(call.Messages)}
 	offer.Features &^= wire.Tethers &^ hello.Features
 	if hello.From != call.Remote { // A proxy may drop the tail that it holds once its sender has gone.
@@ -117,6 +138,11 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if call.Messages {
 		offer.Kind = wire.KindMessages
 	}
+	return offer
+}
+
+func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call Call) (Outcome, error) {
+	offer := s.newOffer(hello, call)
 	refused := Outcome{Refusal: s.checkHello(hello, call), Peer: hello.Terms}
 	if hello.Kind != kind(call.Messages) {
 		refused = mismatch(hello.Kind, kind(call.Messages))

@@ -26,7 +26,8 @@ type Call struct {
 	Timeout  time.Duration // Timeout bounds the steps on RDMA.
 	Deadline time.Time     // If it is set, the caller gives up then, which may be before Timeout has passed.
 	Choice   Choice
-	hasTurn  bool // The turn was taken before the hello.
+	Sharing  Sharing // Dial takes over its link.
+	hasTurn  bool    // The turn was taken before the hello.
 }
 
 // CallOn describes the connection that socket carries.
@@ -49,6 +50,9 @@ func (s *Side) Postponement(unable *Refusal) *Refusal {
 func (s *Side) Hello(lines Lines, call Call) error {
 	hello := &wire.Hello{Terms: s.terms(call.Messages), Kind: kind(call.Messages), From: call.Local, BypassProxy: s.BypassProxy}
 	hello.Features = s.withTethersIfUseful(hello.Features)
+	if !s.MayShare(call) {
+		hello.Features &^= wire.SharedMemory
+	}
 	if call.Later != nil {
 		hello.Later = Explain(call.Later)
 	}
@@ -70,12 +74,15 @@ func ReceiveOffer(lines Lines) (*wire.Offer, error) {
 // Dial conducts the dialler's handshake from the offer on. After an error the caller
 // must end lines.
 func (s *Side) Dial(ctx context.Context, lines Lines, offer *wire.Offer, call Call) (Outcome, error) {
+	if call.Sharing.Link != nil {
+		return s.applyTerms(Outcome{Link: call.Sharing.Link, Shared: true, Peer: offer.Terms}, call.Messages), nil
+	}
 	lines, contacts := s.exchangeContacts(lines, offer.Features, call, true)
 	outcome, err := s.followOffer(ctx, lines, offer, call)
 	if err != nil {
 		return Outcome{}, err
 	}
-	outcome.Contacts = contacts
+	outcome.Contacts, outcome.Unshared = contacts, call.Sharing.Refusal
 	return s.applyTerms(outcome, call.Messages), nil
 }
 

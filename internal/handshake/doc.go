@@ -14,5 +14,8 @@
 // another round begins. A planner pairs and ranks the two hosts' ports, and a chooser
 // spreads the connections over equal rails.
 //
+// Two sides on one host that both allow shared memory try that between the hello and the
+// offer. If it works, the offer has only terms, and is the last line.
+//
 // The same exchange leads a connection that has failed over back to RDMA.
 package handshake

@@ -16,6 +16,10 @@ type Outcome struct {
 	Refusal *Refusal
 	Peer    wire.Terms
 
+	// Shared is set if Link is shared memory. Otherwise Unshared says why not, if it was tried.
+	Shared   bool
+	Unshared *Refusal
+
 	// These are set at the dialler if either end has several ports. Rails has them all, best
 	// first, whether or not they work, and Rail is the link's.
 	Rails []Rail

@@ -3,8 +3,8 @@
 //
 // Every connection has the [Link] of package tcp, on the socket that it opened on.
 // It may also have one [Polled] link at a time, which then carries the payload.
-// Package rc makes one from a queue pair. The engine knows it only by these
-// interfaces, and crosses them once for a batch of frames.
+// Package rc makes one from a queue pair, and package shm from shared memory. The engine
+// knows it only by these interfaces, and crosses them once for a batch of frames.
 //
 // # The life of a polled link
 //

@@ -77,6 +77,16 @@ type Polled interface {
 	Discard()
 }
 
+// A Durable link keeps what it has sent for the peer even if this process dies, and never
+// fails while the peer lives. So there is no failover from it, and Close waits for no
+// acknowledgement. Attach makes it the outbox's Sink.
+//
+// What it delivers lies in memory that the peer can change at any time.
+type Durable interface {
+	Polled
+	stream.Sink
+}
+
 // A Conn is a connection, as its links see it. A simple link needs only the first three fields.
 type Conn struct {
 	Stream   *stream.Stream
@@ -140,9 +150,9 @@ func (t *Traffic) Add(bytes int) {
 }
 
 // Counters add up what all the links of a connection have sent. Package conn
-// describes each. Payload that is copied into frames counts as Eager.
+// describes each. Payload that is copied into frames on RDMA counts as Eager.
 type Counters struct {
-	Eager, Rendezvous, Direct, OneSided, TCP Traffic
+	Eager, Rendezvous, Direct, OneSided, TCP, SharedMemory Traffic
 
 	Copied, CreditStalls int64
 }

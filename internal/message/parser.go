@@ -23,6 +23,10 @@ type Operations interface {
 type Parser struct {
 	Operations Operations
 
+	// Volatile is set if the peer can change the bytes that are delivered. Every item is then
+	// copied before it is looked at.
+	Volatile bool
+
 	stream   *stream.Stream
 	sender   *Sender
 	receiver *Receiver
@@ -95,7 +99,7 @@ func (r *Parser) takeContent(p []byte) (n int, err error) {
 	switch {
 	case r.item.Tag == wire.Whole || r.item.Tag == wire.Body:
 		r.receiver.bytesArrived(piece)
-	case r.left == 0 && r.gathered == nil:
+	case r.left == 0 && r.gathered == nil && !r.Volatile:
 		err = r.itemArrived(piece)
 	default:
 		err = r.gather(piece)

@@ -16,6 +16,7 @@ type Carrier int
 const (
 	RDMA Carrier = iota
 	TCP
+	SharedMemory
 )
 
 // carrierBetween returns what two ends should get from their modes alone.
@@ -31,6 +32,7 @@ func (c Carrier) require(tb testing.TB, client, server conn.Info) {
 	tb.Helper()
 	for i, info := range []conn.Info{client, server} {
 		end := []string{"client", "server"}[i]
+		require.Equal(tb, c == SharedMemory, info.SharedMemory, "is the %s on shared memory? %v", end, info.SharedMemoryFallback)
 		if c == RDMA {
 			require.True(tb, info.RDMA, "the %s is on TCP: %v", end, info.Fallback)
 		} else {

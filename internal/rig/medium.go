@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"runtime"
 	"testing"
 
 	"github.com/verbline/verbline/conn"
@@ -36,4 +37,13 @@ func RawTCP(t *testing.T, cfg conn.Config) *Rig {
 func TCPOnly(t *testing.T, cfg conn.Config) *Rig {
 	cfg.Mode = conn.TCPOnly
 	return OnDevice(t, "", cfg)
+}
+
+// Sharing is shared memory between two hosts that have no device.
+func Sharing(t *testing.T, cfg conn.Config) *Rig {
+	if runtime.GOOS != "linux" {
+		t.Skip("shared memory needs Linux")
+	}
+	cfg.SharedMemory = true
+	return SimulateHosts(t, nil, nil, cfg, cfg).Expecting(SharedMemory)
 }

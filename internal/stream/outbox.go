@@ -17,6 +17,19 @@ type PinnedSource interface {
 	TakePinned() Pinned
 }
 
+// A Sink is a link that never needs bytes a second time, so they may pass the outbox by.
+type Sink interface {
+	// Take sends the start of p, and returns how much that was. It must call [Outbox.Sunk]
+	// before [Stream.Report]. After 0 it marks [due.WakeWriter] once it has room.
+	Take(p []byte) int
+
+	// Transmit sends what it can of the outbox's own bytes.
+	Transmit()
+}
+
+// leastToSink is the shortest piece of a message that is worth a frame of its own.
+const leastToSink = 4 << 10
+
 // An Outbox keeps what was written until the peer has acknowledged it, so that it
 // can be sent again on another link.
 type Outbox struct {
@@ -26,6 +39,9 @@ type Outbox struct {
 
 	// PinnedSource is the link in use, if that has such memory.
 	PinnedSource PinnedSource
+
+	// Sink is the connection's link, if that is one.
+	Sink Sink
 
 	window *eager.Window
 	due    *due.Set
@@ -63,6 +79,9 @@ func (o *Outbox) Room() int {
 // After 0 the writer should wait for [due.WakeWriter].
 func (o *Outbox) Write(p []byte, large bool) int {
 	p = p[:min(len(p), o.Room())]
+	if o.Sink != nil && len(p) > 0 && o.Sent() == o.Written() {
+		return o.Sink.Take(p)
+	}
 	pinned := len(p) > 0 && large && o.openPinned()
 	// The pinned chunks that are out come back in a round trip, which beats going eagerly.
 	awaitPinned := large && !pinned && o.pinnedChunks > 0 && o.wantsPinned()
@@ -78,9 +97,30 @@ func (o *Outbox) Write(p []byte, large bool) int {
 
 // Append copies all of p, whatever the room. Its caller has bounds of its own.
 func (o *Outbox) Append(p []byte, large bool) {
+	if o.Sink != nil && len(p) >= leastToSink {
+		p = o.sink(p)
+	}
 	for len(p) > 0 {
 		p = p[o.copyIn(p, large && o.openPinned()):]
 	}
+}
+
+// sink gives the Sink what it has room for, and returns the rest.
+func (o *Outbox) sink(p []byte) []byte {
+	o.Sink.Transmit()
+	for taken := 1; taken > 0 && len(p) > 0 && o.Sent() == o.Written() && o.Room() > 0; p = p[taken:] {
+		taken = o.Sink.Take(p[:min(len(p), o.Room())])
+	}
+	return p
+}
+
+// Sunk counts n bytes as written and sent, which the Sink has taken. All before them must have been sent.
+func (o *Outbox) Sunk(n int) {
+	if o.chunks.head != nil {
+		o.drop(o.window.Sent()) // Chunks must have no gap between them.
+	}
+	o.window.Write(n)
+	o.window.Send(n)
 }
 
 // AppendChunk takes over c, which is on the heap.

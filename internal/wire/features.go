@@ -28,9 +28,13 @@ const (
 	// Tethers lets a connection move to another rail, and its records take a queue pair of their
 	// own. A dialler sets it only if it has several ports, and a listener only if both have.
 	Tethers Features = 1 << 7
+
+	// SharedMemory lets Share lines come between the hello and the offer. A side sets it only if
+	// its Config asks, and a dialler only for a listener on its own host.
+	SharedMemory Features = 1 << 10
 )
 
-// Supported is every feature that this code has.
+// Supported is every feature that this code has and always states.
 const Supported = LateRDMA | MorePairs | KeySpans | Rails | Tethers | systemFeatures
 
 // Has reports whether all of features are in f.

@@ -30,6 +30,7 @@ var ErrNotVerbline = errors.New("not a verbline handshake")
 // receiver ignores fields that it does not know, at any depth.
 type Line struct {
 	Hello   *Hello   `json:"hello,omitempty"`
+	Share   *Share   `json:"share,omitempty"`
 	Offer   *Offer   `json:"offer,omitempty"`
 	Pair    *Pair    `json:"pair,omitempty"`
 	Ready   *Ready   `json:"ready,omitempty"`
@@ -67,6 +68,16 @@ type Hello struct {
 
 	// Later asks to begin on the TCP link, for the given reason, with no attempt at RDMA.
 	Later *Reason `json:"later,omitempty"`
+}
+
+// A Share is a step towards shared memory, and needs [SharedMemory]. The two sides send two
+// each, in turn and the listener first, unless one has a refusal. The offer follows either way.
+type Share struct {
+	Refusal *Reason `json:"refusal,omitempty"`
+
+	// The first names an abstract Unix socket, and what to say there.
+	Name  []byte `json:"name,omitempty"`
+	Token []byte `json:"token,omitempty"`
 }
 
 // An Offer answers a hello with the ways to reach the listener over RDMA. One

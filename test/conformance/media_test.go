@@ -32,6 +32,7 @@ func commonMedia() map[string]medium {
 		"mlx5, spinning":    {newRig: spinning, pins: true},
 		"TCP, no handshake": {newRig: withoutHandshake},
 		"in memory":         {newRig: inMemory},
+		"shared memory":     {newRig: rig.Sharing},
 	}
 	for _, profile := range simdev.Profiles() {
 		if !profile.NoRC {
