@@ -90,6 +90,8 @@ type report struct {
 
 	// These describe the connections as they are after the round.
 	OnTCP     int    `json:"on_tcp"`
+	OnRDMA    int    `json:"on_rdma,omitempty"`
+	OnShared  int    `json:"on_shm,omitempty"`
 	Failovers int64  `json:"failovers"` // It counts from when they were made.
 	Fallback  string `json:"fallback,omitempty"`
 

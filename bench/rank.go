@@ -263,7 +263,12 @@ func (r *rank) describe(rep *report) {
 	for _, l := range slices.Concat(r.links...) {
 		rep.Failovers += l.stats().Failovers
 		info := l.info()
-		if !info.RDMA {
+		switch {
+		case info.RDMA:
+			rep.OnRDMA++
+		case info.SharedMemory:
+			rep.OnShared++
+		default:
 			rep.OnTCP++
 		}
 		if info.Fallback != nil {

@@ -11,7 +11,7 @@ import (
 type Row struct {
 	Benchmark  string `json:"benchmark"`  // Benchmark is the benchmark's name.
 	API        API    `json:"api"`        // API is what moved the data.
-	Transport  string `json:"transport"`  // Transport is "rdma" if every connection was on it throughout, and otherwise "tcp".
+	Transport  string `json:"transport"`  // Transport is "tcp" if any connection has been on it, and otherwise "rdma", "shm" or "rdma+shm".
 	Size       int    `json:"size"`       // Size is the length of a message, in bytes.
 	Iterations int    `json:"iterations"` // Iterations is how many iterations were timed.
 
@@ -47,31 +47,36 @@ type Row struct {
 	// Allocations counts the heap allocations of all timed iterations, in the process
 	// that made most.
 	Allocations int64 `json:"allocations"`
+
+	// SharedMemoryFallback says why this rank has no shared memory with the listener, if it asked for that.
+	SharedMemoryFallback string `json:"shm_fallback,omitempty"`
 }
 
 // Counters say how the timed iterations were carried, summed over all ranks. They
 // mean what they do in [conn.ConnStats], and include the single bytes of barriers
 // and acknowledgements.
 type Counters struct {
-	EagerTransfers      int64 `json:"eager_transfers"`      // EagerTransfers counts the SENDs with payload.
-	EagerBytes          int64 `json:"eager_bytes"`          // EagerBytes counts their payload.
-	RendezvousTransfers int64 `json:"rendezvous_transfers"` // RendezvousTransfers counts the WRITEs into staging.
-	RendezvousBytes     int64 `json:"rendezvous_bytes"`     // RendezvousBytes counts their payload.
-	DirectTransfers     int64 `json:"direct_transfers"`     // DirectTransfers counts the WRITEs from one Buffer into another.
-	DirectBytes         int64 `json:"direct_bytes"`         // DirectBytes counts their payload.
-	OneSidedTransfers   int64 `json:"one_sided_transfers"`  // OneSidedTransfers counts the device's requests for Put and Get.
-	OneSidedBytes       int64 `json:"one_sided_bytes"`      // OneSidedBytes counts their payload.
-	TCPTransfers        int64 `json:"tcp_transfers"`        // TCPTransfers counts the writes and frames on TCP.
-	TCPBytes            int64 `json:"tcp_bytes"`            // TCPBytes counts their payload.
-	BytesCopied         int64 `json:"bytes_copied"`         // BytesCopied counts the bytes of message bodies that a processor copied.
-	CreditStalls        int64 `json:"credit_stalls"`        // CreditStalls counts the times that payload waited for a credit.
+	EagerTransfers        int64 `json:"eager_transfers"`      // EagerTransfers counts the SENDs with payload.
+	EagerBytes            int64 `json:"eager_bytes"`          // EagerBytes counts their payload.
+	RendezvousTransfers   int64 `json:"rendezvous_transfers"` // RendezvousTransfers counts the WRITEs into staging.
+	RendezvousBytes       int64 `json:"rendezvous_bytes"`     // RendezvousBytes counts their payload.
+	DirectTransfers       int64 `json:"direct_transfers"`     // DirectTransfers counts the WRITEs from one Buffer into another.
+	DirectBytes           int64 `json:"direct_bytes"`         // DirectBytes counts their payload.
+	OneSidedTransfers     int64 `json:"one_sided_transfers"`  // OneSidedTransfers counts the device's requests for Put and Get.
+	OneSidedBytes         int64 `json:"one_sided_bytes"`      // OneSidedBytes counts their payload.
+	TCPTransfers          int64 `json:"tcp_transfers"`        // TCPTransfers counts the writes and frames on TCP.
+	TCPBytes              int64 `json:"tcp_bytes"`            // TCPBytes counts their payload.
+	BytesCopied           int64 `json:"bytes_copied"`         // BytesCopied counts the bytes of message bodies that a processor copied.
+	CreditStalls          int64 `json:"credit_stalls"`        // CreditStalls counts the times that payload waited for a credit.
+	SharedMemoryTransfers int64 `json:"shm_transfers"`        // SharedMemoryTransfers counts the frames with payload in shared memory.
+	SharedMemoryBytes     int64 `json:"shm_bytes"`            // SharedMemoryBytes counts their payload.
 }
 
 func countersOf(s conn.ConnStats) Counters {
 	return Counters{
 		s.Eager.Transfers, s.Eager.Bytes, s.Rendezvous.Transfers, s.Rendezvous.Bytes,
 		s.Direct.Transfers, s.Direct.Bytes, s.OneSided.Transfers, s.OneSided.Bytes,
-		s.TCP.Transfers, s.TCP.Bytes, s.BytesCopied, s.CreditStalls,
+		s.TCP.Transfers, s.TCP.Bytes, s.BytesCopied, s.CreditStalls, s.SharedMemory.Transfers, s.SharedMemory.Bytes,
 	}
 }
 
@@ -88,6 +93,8 @@ func (c *Counters) add(other Counters, times int64) {
 	c.TCPBytes += times * other.TCPBytes
 	c.BytesCopied += times * other.BytesCopied
 	c.CreditStalls += times * other.CreditStalls
+	c.SharedMemoryTransfers += times * other.SharedMemoryTransfers
+	c.SharedMemoryBytes += times * other.SharedMemoryBytes
 }
 
 func (t *report) add(r report) {
@@ -99,6 +106,8 @@ func (t *report) add(r report) {
 	t.Counters.add(r.Counters, 1)
 	t.Allocations = max(t.Allocations, r.Allocations)
 	t.OnTCP += r.OnTCP
+	t.OnRDMA += r.OnRDMA
+	t.OnShared += r.OnShared
 	t.Failovers += r.Failovers
 	t.Fallback = cmp.Or(t.Fallback, r.Fallback)
 	t.Corrupt = cmp.Or(t.Corrupt, r.Corrupt)
@@ -111,8 +120,16 @@ func newRow(b *Benchmark, p Plan, path conn.Info, res result) Row {
 		Window: p.Window, Connections: p.Connections, Ranks: p.Ranks, Checked: p.Check,
 		Fallback: total.Fallback, Failover: res.Failover, Counters: total.Counters, Allocations: total.Allocations,
 	}
-	if total.OnTCP > 0 || res.Failover {
+	switch {
+	case total.OnTCP > 0 || res.Failover:
 		row.Transport = "tcp"
+	case total.OnShared > 0 && total.OnRDMA > 0:
+		row.Transport = "rdma+shm"
+	case total.OnShared > 0:
+		row.Transport = "shm"
+	}
+	if path.SharedMemoryFallback != nil {
+		row.SharedMemoryFallback = path.SharedMemoryFallback.Error()
 	}
 	if path.RDMA {
 		row.Device, row.Port, row.Protocol, row.MTU = path.Device, path.Port, path.Protocol, path.MTU

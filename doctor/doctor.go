@@ -29,6 +29,7 @@ const (
 	checkMTU         = "mtu"
 	checkMemory      = "memory"
 	checkLoopback    = "loopback"
+	checkSharing     = "sharing"
 
 	checkTCP      = "tcp"
 	checkHello    = "hello"
@@ -44,7 +45,8 @@ const pathTimeout = 2 * time.Second
 
 // Run checks what a [conn.Transport] with cfg would find on this host, and moves
 // checked data through each usable port: inline, eagerly, by rendezvous, in place, and
-// by Put and Get. It warns of each way that fell back to a slower one.
+// by Put and Get. It warns of each way that fell back to a slower one. It also tries
+// shared memory, which has no bearing on [Report.OK].
 //
 // Unless peer is empty, it then tests the path to that HOST:PORT, where
 // "verbline pingpong --listen" or any other verbline listener must be. That
@@ -74,6 +76,7 @@ func (e *exam) run(ctx context.Context, peer string) Report {
 	if works {
 		e.downgradeFailures()
 	}
+	e.sharing(ctx)
 	if peer != "" {
 		works = e.path(ctx, peer, ports) && works
 	}
@@ -103,6 +106,7 @@ func access(path string) error {
 type exam struct {
 	machine
 	cfg      conn.Config
+	ownMode  conn.Mode // The program has this mode, which cfg no longer shows.
 	selector rdma.Selector
 	limits   verbs.Memory
 	cards    map[string]card.Report // These are the devices whose rings have been measured.
@@ -160,6 +164,7 @@ func (e *exam) settings() bool {
 	if e.cfg.Mode == conn.TCPOnly {
 		e.warn(checkSettings, "", disabled(), "the mode is TCPOnly, so programs will not use RDMA even if it works")
 	}
+	e.ownMode = e.cfg.Mode
 	// RequireRDMA overrides LazyRDMA on both ends. A running service may hold the RDMA port.
 	e.cfg.Mode, e.cfg.RDMAPort, e.cfg.Logger, e.cfg.PathTimeout = conn.RequireRDMA, 0, nil, pathTimeout
 	return true

@@ -39,6 +39,14 @@ func disabled() diagnosis {
 		kubernetes("Take VERBLINE_MODE out of the container's env and envFrom."))
 }
 
+func noSharedMemory() diagnosis {
+	return newDiagnosis("no_shared_memory",
+		shell("Leave the mode at Auto, and run on Linux 5.1 or later with memfd_create and Unix sockets allowed."),
+		systemd("Allow AF_UNIX in RestrictAddressFamilies=, and memfd_create and fallocate in SystemCallFilter=."),
+		docker("Allow memfd_create and fallocate in the seccomp profile. Two containers must share a network: --network container:NAME."),
+		kubernetes("Allow memfd_create and fallocate in the seccomp profile. Put both ends in one pod, or give both hostNetwork: true."))
+}
+
 func notLinux() diagnosis {
 	return newDiagnosis("not_linux", shell("Run the program on Linux for RDMA. Here it works over TCP."))
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"runtime"
 	"sync"
 	"testing"
 	"time"
@@ -26,6 +27,13 @@ import (
 )
 
 func TestGRPC(t *testing.T) { runGRPC(t, conn.Config{Mode: conn.TCPOnly}) }
+
+func TestGRPCOnSharedMemory(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("shared memory needs Linux")
+	}
+	runGRPC(t, conn.Config{SharedMemory: true})
+}
 
 func TestDeviceGRPC(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
@@ -48,7 +56,8 @@ func runGRPC(t *testing.T, cfg conn.Config) {
 			s.server.GracefulStop() // Every write has then returned, and been counted.
 			total := s.transport.Stats().Total
 			assert.Equal(t, cfg.Mode == conn.RequireRDMA, total.Eager.Bytes > 0, "%+v", total)
-			assert.Equal(t, cfg.Mode == conn.RequireRDMA, total.TCP.Bytes == 0, "%+v", total)
+			assert.Equal(t, cfg.Mode == conn.TCPOnly, total.TCP.Bytes > 0, "%+v", total)
+			assert.Equal(t, cfg.SharedMemory, total.SharedMemory.Bytes > 0, "%+v", total)
 		})
 	}
 }
@@ -216,7 +225,7 @@ func deadlines(t *testing.T, s *service) {
 
 	require.NoError(t, s.echo(patient(t), 100<<10))
 	stats := s.transport.Stats()
-	assert.EqualValues(t, 1, stats.RDMAOpened+stats.Fallbacks[conn.ReasonPlainPeer], "one connection served throughout")
+	assert.EqualValues(t, 1, stats.RDMAOpened+stats.SharedMemoryOpened+stats.Fallbacks[conn.ReasonPlainPeer], "one connection served throughout")
 }
 
 func gracefulStop(t *testing.T, s *service) {

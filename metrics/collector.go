@@ -63,6 +63,7 @@ var all = []metric{
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) {
 			put(int64(s.RDMAConns), "rdma")
 			put(int64(s.TCPConns), "tcp")
+			put(int64(s.SharedMemoryConns), "shm")
 		}},
 	{describe("verbline_connections_waiting", "Connections on TCP that will move to RDMA when they can."),
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(int64(s.WaitingConns)) }},
@@ -74,6 +75,7 @@ var all = []metric{
 			}
 			put(s.RDMAOpened, "rdma")
 			put(onTCP, "tcp")
+			put(s.SharedMemoryOpened, "shm")
 		}},
 	{describe("verbline_fallbacks_total", "Connections that fell back to TCP.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Fallbacks, put) }},
@@ -125,6 +127,10 @@ var all = []metric{
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.RefusedRegistrations) }},
 	{describe("verbline_library_windows", "Windows on RDMA that the library serves, as their memory could not be pinned."),
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Total.LibraryWindows) }},
+	{describe("verbline_shared_memory_fallbacks_total", "Connections that did without shared memory, though it is switched on.", "reason"),
+		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.SharedMemoryFallbacks, put) }},
+	{describe("verbline_shared_memory_bytes", "The size of the rings that the process writes to."),
+		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.SharedMemoryBytes) }},
 }
 
 func byDevice(value func(conn.DeviceStats) int64) func(*conn.Stats, sample) {
@@ -138,7 +144,7 @@ func byDevice(value func(conn.DeviceStats) int64) func(*conn.Stats, sample) {
 func byProtocol(s *conn.Stats) map[string]conn.Traffic {
 	return map[string]conn.Traffic{
 		"eager": s.Total.Eager, "rendezvous": s.Total.Rendezvous, "direct": s.Total.Direct,
-		"one_sided": s.Total.OneSided, "tcp": s.Total.TCP,
+		"one_sided": s.Total.OneSided, "tcp": s.Total.TCP, "shm": s.Total.SharedMemory,
 	}
 }
 

@@ -83,14 +83,23 @@ func TestNamesAndLabels(t *testing.T) {
 		"counter verbline_registrations_total":                      29,
 		"counter verbline_refused_registrations_total":              30,
 		"gauge verbline_library_windows":                            31,
+
+		"gauge verbline_connections transport=shm":                    50,
+		"counter verbline_connections_opened_total transport=shm":     51,
+		"counter verbline_sent_transfers_total protocol=shm":          52,
+		"counter verbline_sent_bytes_total protocol=shm":              53,
+		"counter verbline_shared_memory_fallbacks_total reason=proxy": 54,
+		"gauge verbline_shared_memory_bytes":                          55,
+		"counter verbline_degraded_total feature=large_rings":         0,
 	}
 	for reason := range strings.FieldsSeq("disabled no_library no_device port_down no_route memory device path proxy plain_peer incompatible overload lazy") {
-		for _, events := range []string{"fallbacks", "failovers", "refusals"} {
+		for _, events := range []string{"fallbacks", "failovers", "refusals", "shared_memory_fallbacks"} {
 			want["counter verbline_"+events+"_total reason="+reason] += 0
 		}
 	}
 	assert.Equal(t, want, scrape(t, registryOf(t, conn.Stats{
 		RDMAConns: 1, TCPConns: 2, RDMAOpened: 3, WaitingConns: 26,
+		SharedMemoryConns: 50, SharedMemoryOpened: 51, SharedMemoryFallbacks: map[conn.Reason]int64{conn.ReasonProxy: 54}, SharedMemoryBytes: 55,
 		Fallbacks: map[conn.Reason]int64{conn.ReasonProxy: 4, "not_yet_invented": 5},
 		Failovers: map[conn.Reason]int64{conn.ReasonPath: 6},
 		Refusals:  map[conn.Reason]int64{conn.ReasonPlainPeer: 7},
@@ -98,9 +107,10 @@ func TestNamesAndLabels(t *testing.T) {
 			Eager: conn.Traffic{Transfers: 10, Bytes: 11}, Rendezvous: conn.Traffic{Transfers: 12, Bytes: 13},
 			TCP: conn.Traffic{Transfers: 14, Bytes: 15}, BytesReceived: 16, CreditStalls: 17, MovesToRDMA: 27, LibraryWindows: 31,
 			Direct: conn.Traffic{Transfers: 20, Bytes: 21}, OneSided: conn.Traffic{Transfers: 22, Bytes: 23}, BytesCopied: 24,
+			SharedMemory: conn.Traffic{Transfers: 52, Bytes: 53},
 		},
 		Devices: map[string]conn.DeviceStats{"mlx5_0": {Conns: 32, BytesSent: 33, Failovers: 34}, "mlx5_1": {}},
-		Pinned: 18, Budget: 19, Registrations: 29, RefusedRegistrations: 30, Buffers: 25, Degraded: map[string]int64{"windows": 28},
+		Pinned:  18, Budget: 19, Registrations: 29, RefusedRegistrations: 30, Buffers: 25, Degraded: map[string]int64{"windows": 28},
 	})))
 }
 

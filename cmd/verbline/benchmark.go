@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
+	"strings"
 
 	"github.com/verbline/verbline/bench"
 	"github.com/verbline/verbline/conn"
@@ -64,6 +66,9 @@ func measure(ctx context.Context, o *options, address string, ranks int, stdout 
 	for _, p := range o.passes() {
 		var rows curve
 		err := p.run(ctx, address, ranks, func(row bench.Row) error {
+			if len(p.accepted) > 0 && !slices.Contains(p.accepted, row.Transport) {
+				return fmt.Errorf("the run is on %s%s%s; without --compare, --mode auto allows that", strings.ToUpper(row.Transport), fallbackNote(row), sharingNote(row))
+			}
 			rows = append(rows, row)
 			return out(row, len(rows) == 1)
 		})

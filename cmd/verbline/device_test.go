@@ -81,9 +81,9 @@ func TestTwoHostsRunTheBenchmarks(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		address := map[string]string{"rxe0": "192.0.2.1:18515", "siw0": "198.51.100.1:18515"}[device]
 		if host == 1 {
-			listener, stdout, stderr := startCommand(t, fmt.Sprintf("pingpong --listen %s --device %s", address, device))
+			listener, stdout, stderr := startCommand(t, fmt.Sprintf("pingpong --listen %s --device %s --shared-memory", address, device))
 			defer time.AfterFunc(patience, func() { _ = listener.Process.Kill() }).Stop()
-			for _, want := range []string{listening, "served pingpong", "served bw", "served alltoall"} {
+			for _, want := range []string{listening, "served pingpong", "served bw", "served alltoall", "served alltoall"} {
 				if !stdout.Scan() {
 					require.FailNow(t, "the listener never said "+want, "%v\n%s", listener.Wait(), stderr)
 				}
@@ -101,5 +101,11 @@ func TestTwoHostsRunTheBenchmarks(t *testing.T) {
 			require.Len(t, rows, 3)
 			require.Equal(t, "rdma", rows[2].Transport)
 		}
+
+		mixed := runForRows(t, fmt.Sprintf("alltoall -n 3 --ranks-per-process 2 --shared-memory -c -i 2 -x 1 -m 32k:32k --device %s %s", device, address))[0]
+		require.Equal(t, "rdma+shm", mixed.Transport)
+		require.GreaterOrEqual(t, mixed.SharedMemoryBytes, int64(2*2*32<<10))
+		require.GreaterOrEqual(t, mixed.EagerBytes+mixed.RendezvousBytes, int64(2*4*32<<10))
+		require.Contains(t, mixed.SharedMemoryFallback, "another host")
 	})
 }

@@ -38,6 +38,7 @@ func runDoctor(args []string, stdout, _ io.Writer) error {
 	})
 	f.add("--max-pinned SIZE", "the most memory to pin (follows the locked-memory limit)", byteCount(&config.MaxPinned))
 	f.add("--traffic-class N", "RoCE's traffic class, 0 to 255", number(&config.TrafficClass, 0, math.MaxUint8))
+	f.add("--shared-memory", "warn if shared memory does not work", boolean(&config.SharedMemory))
 	f.add("--json", "print the report as one object", boolean(&asJSON))
 	addresses, err := f.parse(args, stdout)
 	if err != nil {

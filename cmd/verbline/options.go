@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbline/verbline/bench"
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/rdma"
 )
 
 // options are a benchmark's command line.
@@ -108,10 +109,13 @@ func (o *options) resolve(addresses []string) (err error) {
 		return err
 	}
 	// A run against a peer requires RDMA, so that a broken cluster cannot pass on TCP.
-	if !o.flags.has("mode") && (o.peer != "" || o.plan.API == bench.Verbs && o.listen == "") {
+	// That mode would rule shared memory out, so with it the rows are checked instead.
+	if !o.flags.has("mode") && (o.peer != "" || o.plan.API == bench.Verbs && o.listen == "") && !o.config.SharedMemory {
 		o.config.Mode = conn.RequireRDMA
 	}
 	switch {
+	case o.config.SharedMemory && (o.config.Mode != conn.Auto || o.plan.API == bench.Verbs):
+		return errors.New("--shared-memory needs --mode auto, and another API than verbs")
 	case len(addresses) > 1:
 		return errors.New("give one address, to listen on or to run against")
 	case o.json && o.csv:
@@ -128,14 +132,19 @@ func (o *options) resolve(addresses []string) (err error) {
 
 // A pass is one sweep through the sizes.
 type pass struct {
-	config conn.Config
-	plan   bench.Plan
+	config   conn.Config
+	plan     bench.Plan
+	accepted []string // Unless it is empty, a row on any other transport ends the run.
 }
 
 func (o *options) passes() []pass {
 	with := func(mode conn.Mode, api bench.API) pass {
-		p := pass{o.config, o.plan}
+		p := pass{config: o.config, plan: o.plan}
 		p.config.Mode, p.plan.API = mode, api
+		p.config.SharedMemory = p.config.SharedMemory && mode == conn.Auto
+		if p.config.SharedMemory && o.peer != "" && !o.flags.has("mode") {
+			p.accepted = []string{"shm", "rdma", "rdma+shm"}
+		}
 		if api == bench.Verbs {
 			p.plan.VerbsSpin, p.plan.VerbsTrafficClass = p.config.Spin, uint8(p.config.TrafficClass)
 		}
@@ -148,5 +157,13 @@ func (o *options) passes() []pass {
 	if slices.Contains(o.benchmark.APIs, bench.Verbs) {
 		all = append(all, with(conn.RequireRDMA, bench.Verbs))
 	}
-	return all
+	if !o.config.SharedMemory {
+		return all
+	}
+	shared := with(conn.Auto, o.plan.API)
+	shared.accepted = []string{"shm", "rdma+shm"}
+	if o.config.Device == "" && rdma.System().Usable(rdma.Selector{}) != nil {
+		return []pass{shared, with(conn.TCPOnly, o.plan.API)} // Shared memory is worth comparing on any host.
+	}
+	return append([]pass{shared}, all...)
 }

@@ -79,6 +79,8 @@ func TestMistakesExitWithTwoAndSayWhatIsAllowed(t *testing.T) {
 		"bw --json --csv":                     "choose",
 		"bw --compare --api verbs":            "by itself",
 		"put --api stream":                    "not an API of put",
+		"bw --shared-memory --mode rdma":      "needs --mode auto",
+		"bw --shared-memory --api verbs":      "another API",
 		"bw --compare --mode tcp":             "by itself",
 		"pingpong -W 2":                       "no window",
 		"reduce -n 3 --rdma-port 99":          "cannot share",

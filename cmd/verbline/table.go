@@ -61,6 +61,9 @@ func columns(o *options, row bench.Row) []column {
 			all = append(all, column{"Direct", 0, float64(row.DirectTransfers)},
 				column{"One-sided", 0, float64(row.OneSidedTransfers)}, column{"Bytes copied", 0, float64(row.BytesCopied)})
 		}
+		if o.config.SharedMemory {
+			all = append(all, column{"Shared", 0, float64(row.SharedMemoryTransfers)})
+		}
 		all = append(all, column{"Credit stalls", 0, float64(row.CreditStalls)}, column{"Allocations", 0, float64(row.Allocations)})
 	}
 	return all
@@ -122,10 +125,17 @@ func writeHeader(w io.Writer, b bench.Benchmark, row bench.Row) {
 		fmt.Fprintf(w, "# Transport: RDMA by raw verbs, %s\n", path)
 	case row.Transport == "rdma":
 		fmt.Fprintf(w, "# Transport: RDMA, %s\n", path)
+	case row.Transport == "shm":
+		fmt.Fprintln(w, "# Transport: shared memory")
+	case row.Transport == "rdma+shm":
+		fmt.Fprintln(w, "# Transport: shared memory within each host, and RDMA between them")
 	case row.Device != "":
 		fmt.Fprintf(w, "# Transport: RDMA, %s; and in part TCP%s\n", path, fallbackNote(row))
 	default:
 		fmt.Fprintf(w, "# Transport: TCP%s\n", fallbackNote(row))
+	}
+	if row.SharedMemoryFallback != "" {
+		fmt.Fprintf(w, "# No shared memory with the listener: %s\n", row.SharedMemoryFallback)
 	}
 	if onMessages(row) {
 		fmt.Fprintf(w, "# API: %s\n", row.API)
@@ -147,6 +157,14 @@ func fallbackNote(row bench.Row) string {
 		return ""
 	}
 	return " (" + strings.ReplaceAll(row.Fallback, "\n", "; ") + ")"
+}
+
+// sharingNote says why a row that asked for shared memory has none.
+func sharingNote(row bench.Row) string {
+	if row.SharedMemoryFallback == "" {
+		return ""
+	}
+	return ", with no shared memory (" + row.SharedMemoryFallback + ")"
 }
 
 // printComparison sets the curves side by side, with the first as a ratio to each other.

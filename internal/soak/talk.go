@@ -74,7 +74,7 @@ func Talk(c net.Conn, seed uint64, dialler bool, limits Limits) (int64, error) {
 	t := talk{plan: newPlan(seed, limits.Bytes), own: own, out: half(own, uint64(1+own)), in: half(1-own, uint64(3+own))}
 	info, _ := conn.InfoOf(c)
 	stats, _ := conn.StatsOf(c)
-	t.framed = info.RDMA || stats.Failovers > 0
+	t.framed = info.RDMA || info.SharedMemory || stats.Failovers > 0
 
 	err := t.run(c)
 	closeErr := Close(c)

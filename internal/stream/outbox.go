@@ -19,9 +19,12 @@ type PinnedSource interface {
 
 // A Sink is a link that never needs bytes a second time, so they may pass the outbox by.
 type Sink interface {
-	// Take sends the start of p, and returns how much that was. It must call [Outbox.Sunk]
-	// before [Stream.Report]. After 0 it marks [due.WakeWriter] once it has room.
-	Take(p []byte) int
+	// Reserve returns room for the payload of a frame, up to n bytes. If it has none, it marks
+	// [due.WakeWriter] once it has.
+	Reserve(n int) []byte
+
+	// Commit sends that frame, whose n bytes are in place and count as sent.
+	Commit(n int)
 
 	// Transmit sends what it can of the outbox's own bytes.
 	Transmit()
@@ -80,7 +83,7 @@ func (o *Outbox) Room() int {
 func (o *Outbox) Write(p []byte, large bool) int {
 	p = p[:min(len(p), o.Room())]
 	if o.Sink != nil && len(p) > 0 && o.Sent() == o.Written() {
-		return o.Sink.Take(p)
+		return o.sinkFrame(p)
 	}
 	pinned := len(p) > 0 && large && o.openPinned()
 	// The pinned chunks that are out come back in a round trip, which beats going eagerly.
@@ -109,9 +112,19 @@ func (o *Outbox) Append(p []byte, large bool) {
 func (o *Outbox) sink(p []byte) []byte {
 	o.Sink.Transmit()
 	for taken := 1; taken > 0 && len(p) > 0 && o.Sent() == o.Written() && o.Room() > 0; p = p[taken:] {
-		taken = o.Sink.Take(p[:min(len(p), o.Room())])
+		taken = o.sinkFrame(p[:min(len(p), o.Room())])
 	}
 	return p
+}
+
+// sinkFrame does the copying itself, since a slice that crossed the interface would escape to the heap.
+func (o *Outbox) sinkFrame(p []byte) int {
+	n := copy(o.Sink.Reserve(len(p)), p)
+	if n > 0 {
+		o.Sunk(n)
+		o.Sink.Commit(n)
+	}
+	return n
 }
 
 // Sunk counts n bytes as written and sent, which the Sink has taken. All before them must have been sent.

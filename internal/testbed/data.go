@@ -2,6 +2,7 @@ package testbed
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -55,6 +56,9 @@ func (s *Stream) Write(p []byte) (n int, err error) {
 	return n, nil
 }
 
+// ErrDamaged is the cause when a [Stream] is given other bytes than come next.
+var ErrDamaged = errors.New("wrong data")
+
 // damage says which bytes are wrong, and what they look like.
 func damage(got, want []byte, offset int64) error {
 	first, end := 0, len(got)
@@ -70,8 +74,8 @@ func damage(got, want []byte, offset int64) error {
 		// want is a slice of the table, so its capacity tells its place there.
 		origin = fmt.Sprintf("belongs %+d bytes along", at-(period-cap(want))-first)
 	}
-	return fmt.Errorf("wrong data from offset %d to %d, of %d bytes at %d: %x %s",
-		offset+int64(first), offset+int64(end), len(got), offset, sample, origin)
+	return fmt.Errorf("%w from offset %d to %d, of %d bytes at %d: %x %s",
+		ErrDamaged, offset+int64(first), offset+int64(end), len(got), offset, sample, origin)
 }
 
 // Bytes returns the first n bytes of a stream.

@@ -59,6 +59,7 @@ func TestSameAsTCP(t *testing.T) {
 		}
 	})
 	t.Run("after a failover", func(t *testing.T) { compareWithTCP(framedTCP(t, conn.Config{}), 40) })
+	t.Run("shared memory", func(t *testing.T) { compareWithTCP(rig.Sharing(t, conn.Config{}), 40) })
 	t.Run("begun on TCP", func(t *testing.T) { compareWithTCP(rig.RawTCP(t, conn.Config{}), 40) })
 }
 

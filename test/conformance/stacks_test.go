@@ -30,21 +30,24 @@ import (
 func TestStacks(t *testing.T) {
 	t.Parallel()
 	t.Run("simulated", func(t *testing.T) {
-		runStacks(t, true, func(t *testing.T) *rig.Rig { return rig.Simulate(t, simdev.MLX5(), rig.Strict) })
+		runStacks(t, func(t *testing.T) *rig.Rig { return rig.Simulate(t, simdev.MLX5(), rig.Strict) })
+	})
+	t.Run("shared memory", func(t *testing.T) {
+		runStacks(t, func(t *testing.T) *rig.Rig { return rig.Sharing(t, conn.Config{}) })
 	})
 	t.Run("TCP", func(t *testing.T) {
-		runStacks(t, false, func(t *testing.T) *rig.Rig { return rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}) })
+		runStacks(t, func(t *testing.T) *rig.Rig { return rig.Simulate(t, simdev.MLX5(), conn.Config{Mode: conn.TCPOnly}) })
 	})
 }
 
 func TestDeviceStacks(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
-		runStacks(t, true, func(t *testing.T) *rig.Rig { return rig.OnDevice(t, device, rig.Strict) })
+		runStacks(t, func(t *testing.T) *rig.Rig { return rig.OnDevice(t, device, rig.Strict) })
 	})
 }
 
 // runStacks runs the standard library's protocols, and checks what carried them.
-func runStacks(t *testing.T, onRDMA bool, newRig func(*testing.T) *rig.Rig) {
+func runStacks(t *testing.T, newRig func(*testing.T) *rig.Rig) {
 	for _, stack := range []struct {
 		name string
 		test func(*rig.Rig)
@@ -68,10 +71,11 @@ func runStacks(t *testing.T, onRDMA bool, newRig func(*testing.T) *rig.Rig) {
 				var total conn.ConnStats
 				testbed.Eventually(t, "bytes are counted", func() bool {
 					total = p.Stats().Total
-					return total.Eager.Bytes+total.Rendezvous.Bytes+total.TCP.Bytes > 0
+					return total.Eager.Bytes+total.Rendezvous.Bytes+total.TCP.Bytes+total.SharedMemory.Bytes > 0
 				})
-				assert.Equal(t, onRDMA, total.Eager.Bytes+total.Rendezvous.Bytes > 0, "%+v", total)
-				assert.Equal(t, onRDMA, total.TCP.Bytes == 0, "%+v", total)
+				assert.Equal(t, r.Want == rig.RDMA, total.Eager.Bytes+total.Rendezvous.Bytes > 0, "%+v", total)
+				assert.Equal(t, r.Want == rig.TCP, total.TCP.Bytes > 0, "%+v", total)
+				assert.Equal(t, r.Want == rig.SharedMemory, total.SharedMemory.Bytes > 0, "%+v", total)
 			}
 		})
 	}

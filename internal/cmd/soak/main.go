@@ -1,6 +1,7 @@
 // Soak holds random conversations over RDMA for a long time, and checks every byte.
 // In a guest it also causes faults. scripts/soak runs it between two guests, each
-// of which dials the other; anywhere else it dials itself.
+// of which dials the other; anywhere else it dials itself. With -shared-memory it
+// also talks to child processes, which it freezes and kills wherever it runs.
 //
 // The seed decides the conversations and the faults, though not how they
 // interleave.
@@ -21,6 +22,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/link/shm"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -32,6 +34,7 @@ type options struct {
 	calm     time.Duration
 	stall    time.Duration
 	port     int
+	sharing  bool
 
 	guest bool // The soak runs in a guest, and so may cause faults.
 	host  int  // It is 1 or 2 in a pair of guests, and otherwise 0.
@@ -51,18 +54,20 @@ func parse(args []string, out io.Writer) (options, error) {
 	flags.DurationVar(&o.calm, "calm", 40*time.Second, "the longest time between a device's faults, in a guest; 0 for no faults")
 	flags.DurationVar(&o.stall, "stall", 2*time.Minute, "how long anything may go without progress")
 	flags.IntVar(&o.port, "port", 7700, "the first of two TCP ports for each device")
+	flags.BoolVar(&o.sharing, "shared-memory", false, "also soak shared memory, which needs no device")
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}
-	if *devices == "" || flags.NArg() > 0 || o.conns < 1 {
+	if *devices == "" && !o.sharing || flags.NArg() > 0 || o.conns < 1 {
 		flags.Usage()
-		return o, errors.New("give -devices, at least one conversation, and nothing but flags")
+		return o, errors.New("give -devices or -shared-memory, at least one conversation, and nothing but flags")
 	}
-	o.devices = strings.Split(*devices, ",")
+	o.devices = strings.FieldsFunc(*devices, func(r rune) bool { return r == ',' })
 	return o, nil
 }
 
 func main() {
+	actAsNeighbour()
 	if err := run(os.Args[1:], os.Stdout); err != nil {
 		fmt.Println("soak:", err)
 		os.Exit(1)
@@ -83,13 +88,19 @@ func run(args []string, out io.Writer) error {
 	defer fail(nil)
 	var soaks sync.WaitGroup
 	var dump sync.Once
-	for i, device := range o.devices {
-		s := newDeviceSoak(o, i, logger, func(err error) {
+	failOn := func(device string) func(error) {
+		return func(err error) {
 			dump.Do(func() { _ = pprof.Lookup("goroutine").WriteTo(out, 1) })
 			// One host's failure causes the other's, so the time shows which came first.
 			fail(fmt.Errorf("%s: %s, seed %d: %w", time.Now().Format("15:04:05.000"), device, o.seed, err))
-		})
+		}
+	}
+	for i, device := range o.devices {
+		s := newDeviceSoak(o, i, logger, failOn(device))
 		soaks.Go(func() { s.run(ctx) })
+	}
+	if o.sharing {
+		soaks.Go(func() { soakSharing(ctx, o, args, logger, failOn("shared memory")) })
 	}
 	soaks.Wait()
 	if ctx.Err() != nil {
@@ -99,13 +110,13 @@ func run(args []string, out io.Writer) error {
 	for began := time.Now(); ; time.Sleep(100 * time.Millisecond) {
 		pinned, _ := rdma.System().Pinned()
 		left := runtime.NumGoroutine() - goroutines
-		if pinned == 0 && left <= 0 {
+		if pinned == 0 && shm.Used() == 0 && left <= 0 {
 			logger.Print("ok: all data arrived, and nothing is left")
 			return nil
 		}
 		if time.Since(began) > o.stall {
 			_ = pprof.Lookup("goroutine").WriteTo(out, 1)
-			return fmt.Errorf("%d pinned bytes and %d goroutines were left", pinned, left)
+			return fmt.Errorf("%d pinned bytes, %d shared ones and %d goroutines were left", pinned, shm.Used(), left)
 		}
 	}
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"io"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -9,6 +10,18 @@ import (
 
 	"github.com/verbline/verbline/internal/testbed"
 )
+
+func TestMain(m *testing.M) {
+	actAsNeighbour()
+	m.Run()
+}
+
+func TestSoakOfSharedMemory(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("shared memory needs Linux")
+	}
+	require.NoError(t, run(strings.Fields("-shared-memory -for 2s -calm 200ms -conns 4"), t.Output()))
+}
 
 func TestSoakFailsWithoutRDMA(t *testing.T) {
 	err := run(strings.Fields("-devices absent0 -for 1s"), io.Discard)

@@ -41,8 +41,8 @@ func (w *writer) publish(frame *header, h head) {
 	atomic.StoreUint64(&frame.head, uint64(h))
 }
 
-// sendData finishes the frame whose payload is in place, and counts as sent.
-func (l *Link) sendData(payload int) {
+// Commit implements [stream.Sink].
+func (l *Link) Commit(payload int) {
 	w := &l.out
 	flags, ack, limit := l.conn.Stream.Report()
 	frame, h := w.header(), newHead(w.number, data, payload, flags)
@@ -63,20 +63,17 @@ func (l *Link) SendAtOnce(p []byte) bool {
 	}
 	copy(l.out.payload(len(p)), p)
 	out.Sunk(len(p))
-	l.sendData(len(p))
+	l.Commit(len(p))
 	return true
 }
 
-// Take implements [stream.Sink].
-func (l *Link) Take(p []byte) int {
-	n, ok := l.reserve(len(p))
+// Reserve implements [stream.Sink].
+func (l *Link) Reserve(n int) []byte {
+	n, ok := l.reserve(n)
 	if !ok {
-		return 0
+		return nil
 	}
-	copy(l.out.payload(n), p)
-	l.conn.Stream.Out.Sunk(n)
-	l.sendData(n)
-	return n
+	return l.out.payload(n)
 }
 
 // Transmit implements [link.Link].
@@ -90,7 +87,7 @@ func (l *Link) Transmit() {
 			s.Out.Send(l.out.payload(n))
 			l.conn.Due.Mark(due.WakeWriter | due.WakeAckWaiters) // A Send or a Close may be waiting for this.
 		}
-		l.sendData(n)
+		l.Commit(n)
 	}
 }
 
