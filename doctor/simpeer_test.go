@@ -70,7 +70,7 @@ func TestEveryDialHasTheDoctorsOwnPathTimeout(t *testing.T) {
 		return newTransport(cfg)
 	}
 	require.True(t, s.run(t.Context(), s.listen(t, simdev.MLX5(), conn.Config{}, func(net.Conn) {})).OK)
-	assert.Equal(t, map[time.Duration]int{pathTimeout: len(ways) + 1}, timeouts)
+	assert.Equal(t, map[time.Duration]int{pathTimeout: len(ways) + 2}, timeouts)
 }
 
 func TestAdviceOnADeadPathFitsItsProtocol(t *testing.T) {

@@ -4,7 +4,16 @@ import (
 	"context"
 
 	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/link"
 )
+
+// useDurable is called before anyone has polled, since such a link is a connection's first.
+func (e *Engine) useDurable(l link.Durable) {
+	e.durable, e.cfg.Spin = true, e.cfg.Spin.Beside(l.PeerAwake)
+	if e.Messages != nil {
+		e.Messages.conn.Parser.Volatile = true
+	}
+}
 
 // Durable reports whether the connection has had a [link.Durable].
 func (e *Engine) Durable() bool {

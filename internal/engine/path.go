@@ -101,9 +101,8 @@ func (e *Engine) attach(l link.Polled) {
 	e.settleDevices()
 	e.polled, e.source, e.port = l, l, l.Port()
 	l.Attach(e.shared)
-	_, e.durable = l.(link.Durable)
-	if e.durable && e.Messages != nil {
-		e.Messages.conn.Parser.Volatile = true
+	if durable, ok := l.(link.Durable); ok {
+		e.useDurable(durable)
 	}
 	todo := e.path.Attach()
 	if memory, ok := l.(link.RemoteMemory); ok && e.Messages != nil {

@@ -19,6 +19,8 @@ var spinning atomic.Int32
 type SpinPolicy struct {
 	fixed       time.Duration // A caller always spins this long, if it is positive.
 	maxSpinning int32         // Otherwise this many goroutines may spin while their waits are short.
+
+	neighbourAwake func() bool // It is nil unless the peer is on this host.
 }
 
 // NewSpinPolicy returns the policy for a Config's Spin: zero adapts, and a negative
@@ -36,7 +38,8 @@ func (s SpinPolicy) spins() bool { return s.fixed > 0 || s.maxSpinning > 0 }
 // A spinner learns whether waits are short. Only the goroutine that polls touches it.
 type spinner struct {
 	spin.Poller
-	misses uint8
+	misses  uint8
+	backOff backOff // It takes the place of misses beside a neighbour.
 }
 
 func (p *Poller) spinThenPark(policy SpinPolicy) {

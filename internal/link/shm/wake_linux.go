@@ -36,6 +36,9 @@ func (l *Link) wakePeer() {
 	}
 }
 
+// PeerAwake implements [link.Durable].
+func (l *Link) PeerAwake() bool { return l.peers.nap.Load() == 0 }
+
 // Poll implements [progress.Source].
 func (l *Link) Poll() bool {
 	return l.in.head().number() == l.in.number && !l.in.starved || l.roomHasCome()

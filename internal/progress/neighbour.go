@@ -1,0 +1,91 @@
+package progress
+
+import (
+	"time"
+
+	"github.com/verbline/verbline/internal/spin"
+)
+
+// A neighbour is a peer on this host. It competes for the same processors, so a spin can be
+// the very thing that keeps its answer from coming. A wait that is short once the caller has
+// parked then says nothing in favour of spinning, and only the spins themselves are judged.
+const (
+	// A spin has paid if it ended within about what parking and waking cost.
+	paysWithin = 20 * time.Microsecond
+
+	// glance is how long a caller that has given up spinning still waits for a neighbour that
+	// is awake. So when one side tries again, the other joins in.
+	glance = 2 * time.Microsecond
+
+	// After freeMisses spins in a row that have not paid, each doubles the number of waits
+	// without one, up to 1<<maxDoublings.
+	freeMisses   = 2
+	maxDoublings = 10
+
+	// A poll of shared memory costs far less than reading the clock.
+	pollsPerReading = 64
+)
+
+// Beside returns the policy for a connection to a neighbour. awake reports whether that
+// is running, as far as is known.
+func (s SpinPolicy) Beside(awake func() bool) SpinPolicy {
+	s.neighbourAwake = awake
+	return s
+}
+
+// A backOff spaces out the spins that do not pay.
+type backOff struct {
+	misses uint8
+	skip   uint16 // This many more waits go without a full spin.
+}
+
+func (b *backOff) missed() {
+	b.misses = min(b.misses+1, freeMisses+maxDoublings)
+	if b.misses > freeMisses {
+		b.skip = 1 << (b.misses - freeMisses)
+	}
+}
+
+func (p *Poller) spinBesideThenPark(policy SpinPolicy) {
+	if p.source.Poll() {
+		return
+	}
+	b, limit := &p.spinner.backOff, spin.Short
+	if b.skip > 0 {
+		b.skip--
+		limit = glance
+	}
+	if limit == glance && !policy.neighbourAwake() {
+		p.source.Wait()
+		return
+	}
+
+	found, spun := false, time.Duration(0)
+	mayTry := spinning.Add(1) <= policy.maxSpinning
+	if mayTry {
+		found, spun = p.spinTightly(limit)
+	}
+	spinning.Add(-1)
+	switch {
+	case found && spun < paysWithin:
+		*b = backOff{}
+	case mayTry && limit != glance:
+		b.missed()
+	}
+	if !found {
+		p.source.Wait()
+	}
+}
+
+// spinTightly reads no clock between an arrival and its return.
+func (p *Poller) spinTightly(limit time.Duration) (found bool, spun time.Duration) {
+	source := p.source
+	for began := time.Now(); spun < limit && !p.interrupted.Load(); spun = time.Since(began) {
+		for range pollsPerReading {
+			if source.Poll() {
+				return true, spun
+			}
+		}
+	}
+	return false, spun
+}
