@@ -9,7 +9,7 @@ import (
 
 // useDurable is called before anyone has polled, since such a link is a connection's first.
 func (e *Engine) useDurable(l link.Durable) {
-	e.durable, e.cfg.Spin = true, e.cfg.Spin.Beside(l.PeerAwake)
+	e.durable, e.cfg.Spin = true, e.cfg.Spin.Beside(l)
 	if e.Messages != nil {
 		e.Messages.conn.Parser.Volatile = true
 	}

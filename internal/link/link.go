@@ -85,9 +85,7 @@ type Polled interface {
 type Durable interface {
 	Polled
 	stream.Sink
-
-	// PeerAwake is a hint on whether spinning may pay. It is called without the lock, by the poller.
-	PeerAwake() bool
+	progress.Neighbour
 }
 
 // A Conn is a connection, as its links see it. A simple link needs only the first three fields.

@@ -6,30 +6,39 @@ import (
 	"github.com/verbline/verbline/internal/spin"
 )
 
-// A neighbour is a peer on this host. It competes for the same processors, so a spin can be
+// A Neighbour is a peer on this host. It competes for the same processors, so a spin can be
 // the very thing that keeps its answer from coming. A wait that is short once the caller has
 // parked then says nothing in favour of spinning, and only the spins themselves are judged.
+//
+// The poller calls its methods, without the engine's lock.
+type Neighbour interface {
+	// BeginSpin tells the peer that this side spins, which holds until its next Wait.
+	BeginSpin()
+
+	// PeerSpins reports whether the peer has said so.
+	PeerSpins() bool
+}
+
 const (
 	// A spin has paid if it ended within about what parking and waking cost.
 	paysWithin = 20 * time.Microsecond
 
 	// glance is how long a caller that has given up spinning still waits for a neighbour that
-	// is awake. So when one side tries again, the other joins in.
+	// spins. So when one side tries again, the other joins in.
 	glance = 2 * time.Microsecond
 
-	// After freeMisses spins in a row that have not paid, each doubles the number of waits
-	// without one, up to 1<<maxDoublings.
-	freeMisses   = 2
-	maxDoublings = 10
+	// After freeMisses spins in a row that have not paid, each quadruples the number of waits
+	// without one, at most maxSteps times.
+	freeMisses = 2
+	maxSteps   = 5
 
 	// A poll of shared memory costs far less than reading the clock.
 	pollsPerReading = 64
 )
 
-// Beside returns the policy for a connection to a neighbour. awake reports whether that
-// is running, as far as is known.
-func (s SpinPolicy) Beside(awake func() bool) SpinPolicy {
-	s.neighbourAwake = awake
+// Beside returns the policy for a connection to n.
+func (s SpinPolicy) Beside(n Neighbour) SpinPolicy {
+	s.neighbour = n
 	return s
 }
 
@@ -40,9 +49,9 @@ type backOff struct {
 }
 
 func (b *backOff) missed() {
-	b.misses = min(b.misses+1, freeMisses+maxDoublings)
+	b.misses = min(b.misses+1, freeMisses+maxSteps)
 	if b.misses > freeMisses {
-		b.skip = 1 << (b.misses - freeMisses)
+		b.skip = 1 << (2 * (b.misses - freeMisses))
 	}
 }
 
@@ -55,7 +64,7 @@ func (p *Poller) spinBesideThenPark(policy SpinPolicy) {
 		b.skip--
 		limit = glance
 	}
-	if limit == glance && !policy.neighbourAwake() {
+	if limit == glance && !policy.neighbour.PeerSpins() {
 		p.source.Wait()
 		return
 	}
@@ -63,6 +72,7 @@ func (p *Poller) spinBesideThenPark(policy SpinPolicy) {
 	found, spun := false, time.Duration(0)
 	mayTry := spinning.Add(1) <= policy.maxSpinning
 	if mayTry {
+		policy.neighbour.BeginSpin()
 		found, spun = p.spinTightly(limit)
 	}
 	spinning.Add(-1)

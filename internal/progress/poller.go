@@ -65,7 +65,7 @@ func (p *Poller) Poll(mode Mode, policy SpinPolicy) {
 	switch {
 	case mode == Once:
 		p.source.Poll()
-	case mode == SpinThenPark && policy.neighbourAwake != nil && policy.maxSpinning > 0:
+	case mode == SpinThenPark && policy.neighbour != nil && policy.maxSpinning > 0:
 		p.spinBesideThenPark(policy)
 	case mode == SpinThenPark && policy.spins():
 		p.spinThenPark(policy)

@@ -20,7 +20,7 @@ type SpinPolicy struct {
 	fixed       time.Duration // A caller always spins this long, if it is positive.
 	maxSpinning int32         // Otherwise this many goroutines may spin while their waits are short.
 
-	neighbourAwake func() bool // It is nil unless the peer is on this host.
+	neighbour Neighbour // It is nil unless the peer is on this host.
 }
 
 // NewSpinPolicy returns the policy for a Config's Spin: zero adapts, and a negative

@@ -12,7 +12,7 @@
 // # Ordering
 //
 // The two sides meet only in words that both use through sync/atomic: a frame's head, and the
-// three words of a side's status. Go compiles a store to XCHG on amd64 and STLR on arm64, and
+// words of a side's status. Go compiles a store to XCHG on amd64 and STLR on arm64, and
 // a load to MOV and LDAR. Those order accesses to any cacheable memory, whichever process
 // maps it and at whatever address. Three things rest on that.
 //

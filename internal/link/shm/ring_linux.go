@@ -7,12 +7,13 @@ import (
 	"github.com/verbline/verbline/internal/wire"
 )
 
-// A status begins a side's first segment. Only that side writes it. The peer loads the first
-// two words after every frame, so the count that changes often is two cache lines away.
+// A status begins a side's first segment. Only that side writes it. The peer loads its first
+// line after every frame, so the count that changes often is two cache lines away.
 type status struct {
 	nap    atomic.Uint64 // It is 0 while the side is awake, and new for each time that it sleeps.
 	awaits atomic.Uint64 // Unless it is 0, the side is waiting for the peer's consumed to reach it.
-	_      [112]byte
+	spins  atomic.Uint64 // It is 1 if the side has spun since it last slept, and is only a hint.
+	_      [104]byte
 
 	consumed atomic.Uint64 // The side has finished with this many bytes of the peer's rings.
 	_        [120]byte

@@ -36,8 +36,18 @@ func (l *Link) wakePeer() {
 	}
 }
 
-// PeerAwake implements [link.Durable].
-func (l *Link) PeerAwake() bool { return l.peers.nap.Load() == 0 }
+// BeginSpin implements [progress.Neighbour].
+func (l *Link) BeginSpin() { l.setSpins(1) }
+
+// PeerSpins implements [progress.Neighbour].
+func (l *Link) PeerSpins() bool { return l.peers.spins.Load() != 0 }
+
+// setSpins stores only a change, since the peer keeps that cache line.
+func (l *Link) setSpins(to uint64) {
+	if l.own.spins.Load() != to {
+		l.own.spins.Store(to)
+	}
+}
 
 // Poll implements [progress.Source].
 func (l *Link) Poll() bool {
@@ -51,6 +61,7 @@ func (l *Link) Wait() {
 	case l.in.starved:
 		time.Sleep(starvedPause)
 	default:
+		l.setSpins(0)
 		l.sleeper.napping = false
 		_ = l.raw.Read(l.sleeper.look) // The only error is the deadline that Interrupt sets.
 		l.own.nap.Store(0)
