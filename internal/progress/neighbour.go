@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/spin"
@@ -48,8 +49,20 @@ type backOff struct {
 	skip   uint16 // This many more waits go without a full spin.
 }
 
+// latestMisses is the count of whichever connection last spun. Where none gains from spinning,
+// it spares each of a crowd the whole way down.
+var latestMisses atomic.Uint32
+
+func (b *backOff) paid() {
+	*b = backOff{}
+	if latestMisses.Load() != 0 {
+		latestMisses.Store(0)
+	}
+}
+
 func (b *backOff) missed() {
-	b.misses = min(b.misses+1, freeMisses+maxSteps)
+	b.misses = min(max(b.misses, uint8(latestMisses.Load()))+1, freeMisses+maxSteps)
+	latestMisses.Store(uint32(b.misses))
 	if b.misses > freeMisses {
 		b.skip = 1 << (2 * (b.misses - freeMisses))
 	}
@@ -78,7 +91,7 @@ func (p *Poller) spinBesideThenPark(policy SpinPolicy) {
 	spinning.Add(-1)
 	switch {
 	case found && spun < paysWithin:
-		*b = backOff{}
+		b.paid()
 	case mayTry && limit != glance:
 		b.missed()
 	}

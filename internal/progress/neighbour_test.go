@@ -31,11 +31,14 @@ func (n *fakeNeighbour) await(p *Poller, times int) {
 }
 
 func TestSpinsThatHoldUpANeighbourBecomeRare(t *testing.T) {
+	latestMisses.Store(0)
 	var p Poller
 	n := new(fakeNeighbour)
 	n.await(&p, 2000)
 	assert.Equal(t, 2000, n.parks)
 	assert.Equal(t, freeMisses+maxSteps+1, n.begun)
+	n.await(new(Poller), 1000)
+	assert.Equal(t, 1, n.begun, "another connection learns from it")
 
 	n.prompt = true
 	n.await(&p, 2000)
@@ -45,6 +48,7 @@ func TestSpinsThatHoldUpANeighbourBecomeRare(t *testing.T) {
 }
 
 func TestANeighbourThatSpinsIsJoinedAtOnce(t *testing.T) {
+	latestMisses.Store(0)
 	var p Poller
 	n := new(fakeNeighbour)
 	n.await(&p, 500)
