@@ -64,7 +64,7 @@ type itemPlayer struct {
 func playItems(t *testing.T, setup byte, steps []byte, check func(*itemPlayer)) {
 	synctest.Test(t, func(t *testing.T) {
 		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE()}[setup%2]
-		p := &itemPlayer{peer: newPeerWith(t, wire.Supported, profile, false, true, false)}
+		p := &itemPlayer{peer: newPeerWith(t, wire.Supported&^wire.Tethers, profile, false, true, false)}
 		p.memory = must(p.pool.Get(5 * windowSize))
 		defer p.memory.Release()
 		copy(p.memory.Bytes, stream)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -67,6 +68,7 @@ type player struct {
 
 // A setup has the device in its low bits, and these in the others.
 const (
+	onRails     = 0x10 // The hosts have several ports, unless the setup is featureless.
 	late        = 0x20 // The connection begins on the socket, unless it is strict.
 	featureless = 0x40
 	strict      = 0x80
@@ -74,8 +76,11 @@ const (
 
 func play(t *testing.T, setup byte, steps []byte, check func(*player)) {
 	synctest.Test(t, func(t *testing.T) {
-		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE(), simdev.QIB()}[setup%late%3]
+		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE(), simdev.QIB()}[setup%onRails%3]
 		features := []wire.Features{wire.Supported, 0}[setup&featureless/featureless]
+		if setup&onRails == 0 {
+			features &^= wire.Tethers
+		}
 		p := &player{peer: newPeerWith(t, features, profile, setup&strict != 0, false, setup&(late|strict) == late)}
 		for s := range slices.Chunk(steps[:min(len(steps)/stepSize, maxSteps)*stepSize], stepSize) {
 			p.do(step(s))
@@ -178,6 +183,12 @@ var (
 		fin.flip(1, wire.Closed),
 	}
 
+	// This needs rails.
+	marking = []step{
+		recordStep(wire.Mark, 0), recordStep(wire.Switch, 0), {appWrite, 0, 60}, recordStep(wire.Data, 9), recordStep(wire.Mark, 0),
+		{wait, 0, 100}, recordStep(wire.Update, 0), recordStep(wire.Mark, 0), {rejoin}, frameStep(wire.OpData, 9), fin,
+	}
+
 	// Any of the others may follow this one.
 	moving = []step{recordStep(wire.Data, 30), {appWrite, 0, 50}, {appRead, 0, 3}, recordStep(wire.Handshake, 4), {rejoin}}
 
@@ -191,7 +202,7 @@ var (
 // Or the fuzzer would start from scripts that end at their first step.
 func TestSeedScriptsAreHonest(t *testing.T) {
 	for i, steps := range [][]step{eagerly, borrowing, lending, switching, probing, tailing} {
-		for setup, steps := range map[byte][]step{0: steps, 1: steps, 2: steps, late: slices.Concat(moving, steps)} {
+		for setup, steps := range map[byte][]step{0: steps, 1: steps, 2: steps, late: slices.Concat(moving, steps), onRails: steps} {
 			play(t, setup, script(steps...), func(p *player) {
 				require.Equal(p, io.EOF, p.lastErr, "script %d", i)
 				require.False(p, p.garbled)
@@ -202,11 +213,17 @@ func TestSeedScriptsAreHonest(t *testing.T) {
 	}
 }
 
+func TestMarksNeedTheFeature(t *testing.T) {
+	play(t, onRails, script(marking...), func(p *player) { require.Equal(p, io.EOF, p.lastErr) })
+	play(t, 0, script(marking...), func(p *player) { require.ErrorIs(p, p.lastErr, syscall.EPROTO) })
+}
+
 // fuzz seeds with the scripts as they are, and with a lie in each step.
 func fuzz(f *testing.F, leaveOut func(step) bool, scripts ...[]step) {
 	for i, steps := range scripts {
 		f.Add(byte(strict), script(steps...))
 		f.Add(byte(featureless), script(steps...))
+		f.Add(byte(strict|onRails), script(steps...))
 		f.Add(byte(late), script(slices.Concat(moving, steps)...))
 		for at, s := range steps {
 			f.Add(byte(i+at), script(slices.Replace(slices.Clone(steps), at, at+1, s.flip(byte(5*at), 0x41))...))
@@ -233,5 +250,8 @@ func FuzzFrames(f *testing.F) {
 
 func FuzzRecords(f *testing.F) {
 	closing := []step{{appWrite, 0, 9}, {appClose}, recordStep(wire.FinAck, 0)}
-	fuzz(f, func(s step) bool { return s.liesIn(sendFrame) }, switching, probing, closing, tailing)
+	for at, s := range marking {
+		f.Add(byte(onRails), script(slices.Replace(slices.Clone(marking), at, at+1, s.flip(byte(8+at%2*8), 0x41))...))
+	}
+	fuzz(f, func(s step) bool { return s.liesIn(sendFrame) }, switching, probing, closing, tailing, marking)
 }

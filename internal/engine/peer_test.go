@@ -17,8 +17,10 @@ import (
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/path"
 	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
@@ -59,6 +61,9 @@ type peer struct {
 
 	tailsAllowed bool
 
+	// These are the positions of the next records, out and in.
+	position, receipt uint64
+
 	epoch          uint16
 	sent, received uint64
 	peerLink
@@ -83,6 +88,15 @@ func (o *owner) FailedOver(error)  { o.failovers.Add(1) }
 func (o *owner) Line([]byte) error { return nil }
 func (o *owner) Ended()            { o.ends.Add(1) }
 
+// deadRails give the engine its journal, and never a tether.
+type deadRails struct{}
+
+func (deadRails) CanTether() bool { return true }
+
+func (deadRails) Tether(context.Context, link.Port, bool) (link.Tether, path.Finding) {
+	return nil, path.NoAnswer
+}
+
 // newPeer returns a peer of the first release, with no features.
 func newPeer(t *testing.T, profile simdev.Profile, strict, messages bool) *peer {
 	return newPeerWith(t, 0, profile, strict, messages, false)
@@ -98,6 +112,9 @@ func newPeerWith(t *testing.T, features wire.Features, profile simdev.Profile, s
 		Socket: socket, Window: handshake.ByteWindow(messages), PeerWindow: peerWindow, Strict: strict,
 		Features: features, Kernel: socket,
 		EagerLimit: 4 << 10, Sweeper: new(progress.Sweeper), Owner: &p.owner, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
+	}
+	if features.Has(wire.Tethers) {
+		cfg.Rails = deadRails{}
 	}
 	if first := p.newLink(); late {
 		first.Discard() // Frames that a script sends before its move to RDMA go nowhere.
@@ -204,6 +221,9 @@ func (p *peer) settle(d time.Duration) {
 		if p.fromSocket.Len() < wire.RecordSize+int(r.Length) {
 			break
 		}
+		if r.Type != wire.Mark {
+			p.receipt += wire.RecordSize + uint64(r.Length)
+		}
 		switch body := p.fromSocket.Next(wire.RecordSize + int(r.Length))[wire.RecordSize:]; r.Type {
 		case wire.Data:
 			p.payload(r.Offset, body)
@@ -306,6 +326,7 @@ func (p *peer) take(n int) []byte {
 
 // lastFin returns the Fin of a Close, with n bytes of the stream still to come.
 func (p *peer) lastFin(n int) []byte {
+	p.position += wire.RecordSize
 	return (&wire.Record{Type: wire.Fin, Flags: wire.Closed, Offset: p.sent + uint64(n), Ack: p.received}).Append(nil)
 }
 
@@ -330,7 +351,10 @@ func (p *peer) record(kind wire.Type, n int) []byte {
 		r.Offset = p.frames
 	case wire.Handshake:
 		body = streamAt(0, n%100)
+	case wire.Mark:
+		return (&wire.Record{Type: kind, Offset: p.position, Ack: p.receipt}).Append(nil)
 	}
 	r.Length = uint32(len(body))
+	p.position += wire.RecordSize + uint64(r.Length)
 	return append(r.Append(nil), body...)
 }

@@ -71,6 +71,8 @@ type side struct {
 // A bounds limits what may happen in one run.
 type bounds struct {
 	strict                              bool
+	rails                               bool // The hosts have two, and a cut takes only the one in use.
+	cuts                                uint8
 	late                                bool // The connection begins on the socket.
 	tail                                bool // Side closer may close, and send all its bytes again.
 	closer                              int
@@ -81,6 +83,7 @@ type bounds struct {
 type world struct {
 	sides [2]side
 	left  bounds
+	cut   uint16 // The link of this epoch carries nothing, and neither side is told.
 	fault string // It is set by the first thing that goes wrong.
 }
 
@@ -110,7 +113,7 @@ func (w *world) act(i int, todo Action) {
 		s.sent = uint8(s.path.PeerOffset())
 	}
 	if todo&AnnounceFailover != 0 {
-		w.require(!w.left.strict && s.path.Cause().Err != nil, "failed over when strict, or with no cause")
+		w.require((!w.left.strict || w.left.rails) && s.path.Cause().Err != nil, "failed over with nowhere to go, or with no cause")
 	}
 	if todo&EndConnection != 0 {
 		w.require(w.left.strict && s.path.Cause().Err != nil && !s.path.OnLink(), "failed when not strict, with no cause, or on its link")
@@ -203,7 +206,7 @@ func (w *world) maySay(i int) bool {
 	s := &w.sides[i]
 	// The dialler needs an offer, which the listener makes only between handshakes.
 	turn := i == 0 && w.left.handshakes > 0 && w.sides[1].said == none || i == 1 && s.heard != none
-	return turn && s.said == none && s.path.State() == OnSocket
+	return turn && s.said == none && (s.path.State() == OnSocket || s.path.State() == Stranded)
 }
 
 // A move is something that may happen to one side. A fault need never happen, so a
@@ -229,7 +232,7 @@ var moves = []move{
 				return
 			}
 			s.frames.FramesSent++
-			if peer.hasLink || peer.path.Epoch() < r.epoch { // A link that has been drained takes nothing more.
+			if r.epoch != w.cut && (peer.hasLink || peer.path.Epoch() < r.epoch) { // A link that has been drained takes nothing more.
 				peer.link.push(r)
 			}
 		}},
@@ -291,6 +294,16 @@ var moves = []move{
 			w.left.failures--
 			w.act(i, s.path.LinkFailed(Cause{errLocal, Local}))
 		}},
+	{"the rail is cut", true,
+		func(w *world, _ int, s *side) bool { return s.path.State() == Active && w.left.cuts > 0 },
+		func(w *world, _ int, s *side) {
+			w.left.cuts--
+			w.cut = s.path.Epoch()
+			for i := range w.sides {
+				w.sides[i].link = pipe{}
+				w.sides[i].path.SetSpare(true)
+			}
+		}},
 	{"a request is flushed", true,
 		func(w *world, i int, s *side) bool {
 			peer := &w.sides[1-i].path
@@ -313,10 +326,10 @@ var moves = []move{
 		}},
 }
 
-// calledSilentWrongly relies on the links here losing frames only once the peer has stopped.
+// calledSilentWrongly relies on the links here losing frames only by a cut, or once the peer has stopped.
 func (w *world) calledSilentWrongly(i int) bool {
 	own, peer := &w.sides[i].path, &w.sides[1-i].path
-	return errors.Is(own.Cause().Err, ErrSilent) && peer.State() == Active && peer.Epoch() == own.Epoch()
+	return errors.Is(own.Cause().Err, ErrSilent) && peer.State() == Active && peer.Epoch() == own.Epoch() && own.Epoch() != w.cut
 }
 
 // checkAtRest holds a world in which only faults are left to what the connection promises.
@@ -330,17 +343,30 @@ func (w *world) checkAtRest() {
 		return
 	}
 	state := a.path.State()
+	if state == Stranded || state == Active && a.path.Epoch() == w.cut {
+		w.require(state == b.path.State() && a.path.Epoch() == b.path.Epoch(), "only one side is waiting for a rail")
+		for i := range w.sides {
+			s := &w.sides[i]
+			delivered := state == Active && w.sides[1-i].received == w.left.bytes[i]
+			w.require(delivered || s.path.NeedsTicks(s.frames), "would wait for a rail for ever")
+		}
+		return
+	}
 	w.require(state == b.path.State() && (state == Active || state == OnSocket), "stuck in a change of link")
 	w.require(a.path.Epoch() == b.path.Epoch(), "the epochs differ")
 	w.require(a.path.OnLink() == (state == Active) && b.path.OnLink() == (state == Active), "the application is told of the wrong link")
 	w.require(a.received == w.left.bytes[1] && b.received == w.left.bytes[0], "bytes never arrived")
 }
 
-// search returns how many states it visited, and the states of a path that it saw.
-func search(t *testing.T, b bounds) (visited int, states map[State]bool) {
+// search returns how many states it visited, and the states of a path that it saw. It also
+// reports whether any run left a cut rail, and delivered everything on the next.
+func search(t *testing.T, b bounds) (visited int, states map[State]bool, handedOver bool) {
 	start := world{left: b}
 	for i := range start.sides {
 		start.sides[i].path = New(b.strict, 0)
+		if b.rails {
+			start.sides[i].path = OnRails(b.strict, 0)
+		}
 		if !b.late {
 			start.attach(i)
 		}
@@ -371,13 +397,15 @@ func search(t *testing.T, b bounds) (visited int, states map[State]bool) {
 		}
 		if atRest {
 			w.checkAtRest()
+			own := &w.sides[0].path
+			handedOver = handedOver || w.cut > 0 && own.State() == Active && own.Epoch() > w.cut
 		}
 		if w.fault != "" {
 			t.Fatalf("%s, after:\n%s", w.fault, strings.Join(story, "\n"))
 		}
 	}
 	visit(start)
-	return len(seen), states
+	return len(seen), states, handedOver
 }
 
 func TestEveryInterleavingDeliversOnceAndSettles(t *testing.T) {
@@ -395,9 +423,16 @@ func TestEveryInterleavingDeliversOnceAndSettles(t *testing.T) {
 		"a late start that ends":  {bounds{late: true, bytes: [2]uint8{1, 1}, handshakes: 1, ticks: 1, aborts: 1}, []State{Active, Closing, Closed}},
 		"a late start and a tail": {bounds{late: true, tail: true, bytes: [2]uint8{2, 1}, handshakes: 1}, []State{Active, Closing, Closed}},
 		"strict":                  {bounds{strict: true, bytes: [2]uint8{1, 1}, failures: 1, ticks: 1, aborts: 1}, []State{AwaitingOffset, Closing, Closed}},
+
+		"strict, on two rails":         {bounds{strict: true, rails: true, bytes: [2]uint8{1, 1}, failures: 2, handshakes: 2}, []State{Stranded, StandingBy}},
+		"strict, with no rail in time": {bounds{strict: true, rails: true, bytes: [2]uint8{1, 0}, failures: 1, handshakes: 1, ticks: 2}, []State{Stranded, Closed}},
+		"strict, ending between rails": {bounds{strict: true, rails: true, bytes: [2]uint8{1, 0}, failures: 1, handshakes: 1, aborts: 1}, []State{Stranded, Closed}},
+		"strict, on a cut rail":        {bounds{strict: true, rails: true, bytes: [2]uint8{1, 0}, cuts: 1, handshakes: 1, ticks: 3}, []State{Stranded}},
+		"on a cut rail":                {bounds{rails: true, bytes: [2]uint8{0, 2}, cuts: 1, handshakes: 1, ticks: 3}, []State{OnSocket}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			visited, states := search(t, c.bounds)
+			visited, states, handedOver := search(t, c.bounds)
+			require.Equal(t, c.cuts > 0, handedOver)
 			t.Logf("%d states", visited)
 			for _, state := range c.reaches {
 				require.True(t, states[state], "state %d was never reached", state)
