@@ -6,6 +6,7 @@ import (
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -39,6 +40,7 @@ func (s *engineConn) leaveRail(why *FallbackError) {
 	if isNew {
 		s.t.log(leftRail, why, s.RemoteAddr())
 	}
+	s.t.side.RailFailed()
 	s.rejoiner.start(toAnotherRail)
 }
 
@@ -77,7 +79,13 @@ func (l *lastLink) pause() time.Duration {
 }
 
 func (r *rejoiner) noteLink(outcome handshake.Outcome, moved bool) {
-	if r.s.anchor != nil {
-		r.last.Store(&lastLink{outcome.Rail.RailID, time.Now(), moved})
+	if r.s.anchor == nil {
+		return
 	}
+	rail := outcome.Rail.RailID
+	if outcome.Link != nil { // A handshake that had no choice names no rail.
+		port := outcome.Link.Port()
+		rail.Local = ports.ID{Device: port.Device, Num: port.Num}
+	}
+	r.last.Store(&lastLink{rail, time.Now(), moved})
 }

@@ -13,7 +13,8 @@ import (
 
 func init() {
 	ports.Install(ports.Hooks[Host, Options, Listener, LocalSite, QueuePair]{
-		Active: func(h *Host, opts Options) []ports.Port { return h.activePorts(opts.Selector) },
+		Active:  func(h *Host, opts Options) []ports.Port { return h.activePorts(opts.Selector) },
+		Recheck: func(h *Host) { h.survey.recheckPorts() },
 		Leads: func(ctx context.Context, h *Host, opts Options, dst netip.Addr) []ports.Lead {
 			return h.leads(ctx, destination{dst.Unmap(), opts.Selector})
 		},

@@ -18,6 +18,9 @@ const (
 	// sitesFor is longer than a listener's rescanAfter, because each entry of a
 	// partition table can cost a firmware command.
 	sitesFor = 5 * time.Second
+
+	// recheckAfter lets the connections that lose a rail together share one look.
+	recheckAfter = time.Second
 )
 
 // A survey holds what a Host has learned about its devices, so that no dial or offer
@@ -133,6 +136,19 @@ func (s *survey) deviceRemoved() {
 	}
 	for _, fact := range s.active {
 		fact.Forget()
+	}
+}
+
+// recheckPorts is for when a rail has failed. No event tells of a port that was repaired
+// on a device that is not open.
+func (s *survey) recheckPorts() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, fact := range s.active {
+		fact.ForgetAfter(recheckAfter)
+	}
+	for _, fact := range s.sites {
+		fact.ForgetAfter(recheckAfter)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 )
@@ -16,11 +17,15 @@ const keepListening = 5 * time.Second
 type Contacts struct{ own, peer *wire.Contact }
 
 // withTethersIfUseful takes [wire.Tethers] out of features on a host with one port, whose
-// connections then pay nothing for it.
+// connections then pay nothing for it. A port that has gone down since still counts.
 func (s *Side) withTethersIfUseful(features wire.Features) wire.Features {
-	if features.Has(wire.Tethers) && (s.Disabled || len(portHooks.Active(s.Host, s.Options)) < 2) {
+	if !features.Has(wire.Tethers) || s.hadSeveralPorts.Load() {
+		return features
+	}
+	if s.Disabled || len(portHooks.Active(s.Host, s.Options)) < 2 {
 		return features &^ wire.Tethers
 	}
+	s.hadSeveralPorts.Store(true)
 	return features
 }
 
@@ -69,9 +74,9 @@ func (s *Side) contact(secret []byte, dialler bool) *wire.Contact {
 	if s.ByHand {
 		return c
 	}
-	listener := s.currentListener()
+	listener, listed := s.currentListener(), &s.listed
 	if dialler {
-		listener = s.diallerPort.hold(s)
+		listener, listed = s.diallerPort.hold(s), &s.diallerPort.listed
 		defer s.diallerPort.release()
 	}
 	endpoints, _ := listener.Endpoints() // With none, only this side can make a tether.
@@ -80,8 +85,33 @@ func (s *Side) contact(secret []byte, dialler bool) *wire.Contact {
 			c.Endpoints = append(c.Endpoints, wire.Endpoint(e))
 		}
 	}
-	c.Endpoints = shorten(listener, c.Endpoints)
+	c.Endpoints = shorten(listener, listed.addLost(listener, c.Endpoints))
 	return c
+}
+
+// listedEndpoints are the last that each of a listener's ports had. A port that is repaired
+// gets them again, so a connection that is made meanwhile should know them.
+type listedEndpoints struct {
+	mu       sync.Mutex
+	listener *rdma.Listener
+	byPort   map[ports.ID][]wire.Endpoint
+}
+
+// addLost returns the listener's endpoints, and then those of the ports that have none now.
+func (l *listedEndpoints) addLost(listener *rdma.Listener, endpoints []wire.Endpoint) []wire.Endpoint {
+	now := map[ports.ID][]wire.Endpoint{}
+	for i, port := range portsOf(listener, endpoints) {
+		now[port] = append(now[port], endpoints[i])
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for port, earlier := range l.byPort {
+		if l.listener == listener && now[port] == nil {
+			now[port], endpoints = earlier, append(endpoints, earlier...)
+		}
+	}
+	l.listener, l.byPort = listener, now
+	return endpoints
 }
 
 // listenAsDialler is [Side.Listen] for the end that dialled.
@@ -97,6 +127,8 @@ func (s *Side) Close() { s.diallerPort.closeIfIdle() }
 // since their listener may be the first to see a rail fail. It listens on free ports,
 // because a server on this host may have the same settings.
 type diallerPort struct {
+	listed listedEndpoints
+
 	mu       sync.Mutex
 	listener *rdma.Listener
 	users    int

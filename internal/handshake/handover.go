@@ -5,6 +5,9 @@ import (
 	"time"
 )
 
+// RailFailed has the next handshake look at this host's ports afresh.
+func (s *Side) RailFailed() { portHooks.Recheck(s.Host) }
+
 // Now is [Retry.Next] for a connection that has just lost one of several rails. It waits for
 // its turn but for no back-off, since earlier failures say nothing of the other rails, and it
 // tries the failed rail last. timeout bounds the steps on RDMA.

@@ -65,9 +65,11 @@ type Side struct {
 
 	dialling, answering pace.Queue
 
-	anchors     anchors
-	sought      soughtPeers
-	diallerPort diallerPort
+	anchors         anchors
+	sought          soughtPeers
+	diallerPort     diallerPort
+	listed          listedEndpoints
+	hadSeveralPorts atomic.Bool
 
 	mu       sync.Mutex
 	listener *rdma.Listener

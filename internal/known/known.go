@@ -128,6 +128,15 @@ func (f *Fact[T]) Forget() {
 	}
 }
 
+// ForgetAfter drops what is known if it is older than age. A look that is running still counts.
+func (f *Fact[T]) ForgetAfter(age time.Duration) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.last != nil && time.Since(f.last.ended) > age {
+		f.last = nil
+	}
+}
+
 // Wait returns when the look that is running, if any, has ended.
 func (f *Fact[T]) Wait() {
 	f.mu.Lock()

@@ -90,6 +90,9 @@ type Hooks[Host, Options, Listener, LocalSite, QueuePair any] struct {
 	// call waits. The caller must not change the result.
 	Active func(*Host, Options) []Port
 
+	// Recheck has the next call of Active wait for a new look, unless the last is very recent.
+	Recheck func(*Host)
+
 	// Leads lists the allowed ports that have a route to dst. It sends nothing.
 	Leads func(ctx context.Context, h *Host, opts Options, dst netip.Addr) []Lead
 

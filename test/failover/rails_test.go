@@ -95,6 +95,31 @@ func TestRailsTakeTurnsAsTheyAreRepaired(t *testing.T) {
 	}
 }
 
+func TestRailsHandOverToOneThatWasOutAtTheDial(t *testing.T) {
+	for _, harm := range []func(rig.Rail){rig.Rail.Down, rig.Rail.Remove} {
+		for _, diallerSends := range []bool{false, true} {
+			rig.OnRails(t, twoRails, rig.Strict, func(b *rig.Bubble) {
+				b.Connect(b.Client)
+				harm(b.Rail(1))
+				for range 3 { // What is known of the ports is refreshed on use.
+					time.Sleep(time.Minute)
+					b.Connect(b.Client)
+				}
+				to, from := b.Connect(b.Client)
+				if diallerSends {
+					to, from = from, to
+				}
+				b.Rail(1).Repair()
+				time.Sleep(10 * time.Second)
+				b.Rail(0).Cut()
+				b.Client.CutSockets(true)
+				assert.Less(b, timed(b, func() error { return rig.OneWay(from, to, 64) }), handOverWithin)
+				assert.Equal(b, 1, b.RailOf(from))
+			})
+		}
+	}
+}
+
 func TestRailsHandOverToTheLastOfFour(t *testing.T) {
 	for _, socketToo := range []bool{false, true} {
 		for sound := range 4 {
