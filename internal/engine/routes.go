@@ -70,6 +70,7 @@ func (r *routes) take(route *tcp.Route, record *wire.Record, body []byte) (ok bo
 	r.e.mu.Lock()
 	if route == &r.socket {
 		r.watch.SocketHeard()
+		r.e.due.Mark(due.Tick) // A tether may have become needless.
 	}
 	r.records++
 	fresh, violation := r.journal.Arrived(route, record)
@@ -225,9 +226,9 @@ func (r *routes) delivered() bool {
 	case !r.watch.Trusted() || r.e.writingSocket || !r.journal.Gave(&r.socket):
 		return false
 	default:
-		return r.socketReaches()
+		// If the kernel cannot be asked, Close would otherwise wait for every paused peer.
+		return r.e.cfg.Reaches == nil || r.e.cfg.Reaches()
 	}
 }
 
-// socketReaches takes a socket's path for granted if the kernel cannot be asked.
-func (r *routes) socketReaches() bool { return r.e.cfg.Reaches == nil || r.e.cfg.Reaches() }
+func (r *routes) socketKnownToReach() bool { return r.e.cfg.Reaches != nil && r.e.cfg.Reaches() }

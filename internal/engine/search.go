@@ -55,7 +55,7 @@ func (r *routes) outliveSocket(err error) bool {
 		return true
 	}
 	if e.stream.End.Ended() {
-		if errors.Is(err, syscall.ECONNRESET) || r.socketReaches() {
+		if errors.Is(err, syscall.ECONNRESET) || r.socketKnownToReach() {
 			r.stopLingering()
 		}
 		return false
@@ -95,7 +95,7 @@ func (r *routes) slowTick() {
 		if e.cfg.Vanished != nil && e.cfg.Vanished() {
 			e.socketEnded(syscall.ETIMEDOUT)
 		}
-		waiting = e.cfg.Reaches == nil || !e.cfg.Reaches()
+		waiting = !r.socketKnownToReach()
 	}
 	signs := path.Signs{Waiting: waiting, Progress: r.journal.Receipted()}
 	for t := range r.all {

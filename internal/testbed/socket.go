@@ -140,7 +140,10 @@ func (s *Socket) Write(p []byte) (n int, err error) {
 // Close lets the peer read what was written, and then [io.EOF].
 func (s *Socket) Close() error {
 	s.change(func() {
-		s.closed, s.arriving = true, nil
+		s.closed = true
+		if !s.cut { // Otherwise the peer's kernel still waits for those bytes to be taken.
+			s.arriving = nil
+		}
 		s.send(nil)
 	})
 	return nil

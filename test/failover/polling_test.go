@@ -65,7 +65,7 @@ func TestKilledAtEveryStepWhilePolling(t *testing.T) {
 
 func TestRandomFaultsLoseNothingWhilePolling(t *testing.T) {
 	rig.WhilePolling(t, func(t *testing.T, clock *rig.Clock) {
-		seen := talkUnderRandomFaults(t, clock, *pollingRuns)
+		seen := talkUnderRandomFaults(t, clock, onePort, *pollingRuns)
 		if seen.runs >= 20 {
 			assert.Greater(t, seen.failovers, seen.runs/4)
 		}
@@ -74,7 +74,7 @@ func TestRandomFaultsLoseNothingWhilePolling(t *testing.T) {
 
 func TestRandomFaultsLoseNoMessageOrOperationWhilePolling(t *testing.T) {
 	rig.WhilePolling(t, func(t *testing.T, clock *rig.Clock) {
-		seen := sendUnderRandomFaults(t, clock, *pollingRuns/2)
+		seen := sendUnderRandomFaults(t, clock, onePort, *pollingRuns/2)
 		if seen.runs >= 20 {
 			assert.Greater(t, seen.failovers, seen.runs/4)
 		}

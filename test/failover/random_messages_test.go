@@ -153,16 +153,16 @@ func (m messenger) batch(h conn.Handle, rounds int) (err error) {
 }
 
 func TestRandomFaultsLoseNoMessageOrOperation(t *testing.T) {
-	sendUnderRandomFaults(t, rig.VirtualTime, *faultRuns/4)
+	sendUnderRandomFaults(t, rig.VirtualTime, onePort, *faultRuns/4)
 }
 
-func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
+func sendUnderRandomFaults(t *testing.T, clock *rig.Clock, between hosts, runs int) *tally {
 	seen := new(tally)
 	eachSeed(t, clock, runs, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 200))
-		b, link, limits := randomBubble(t, clock, r)
+		b, link, limits := randomBubble(t, clock, between, r)
 		var client, server *conn.MessageConn
-		seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = connectMessages(want, b) })
+		seen.sometimesLate(b, r, between, func(want rig.Carrier) { client, server = connectMessages(want, b) })
 		ctx, cancel := context.WithTimeout(t.Context(), limits.Stall)
 		defer cancel()
 		expose := func() conn.Handle {

@@ -35,7 +35,7 @@ func closeUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) int64 {
 	var tails atomic.Int64
 	eachSeed(t, clock, runs, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 300))
-		b, link, limits := randomBubble(t, clock, r)
+		b, link, limits := randomBubble(t, clock, onePort, r)
 		writer, reader := b.Connect(b.Client)
 		process := b.Client
 		if r.IntN(2) == 0 {

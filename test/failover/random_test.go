@@ -52,8 +52,8 @@ type tally struct {
 }
 
 // sometimesLate makes a connection, which one time in three begins on the TCP link.
-func (t *tally) sometimesLate(b *rig.Bubble, r *rand.Rand, connect func(want rig.Carrier)) {
-	if r.IntN(3) > 0 {
+func (t *tally) sometimesLate(b *rig.Bubble, r *rand.Rand, between hosts, connect func(want rig.Carrier)) {
+	if r.IntN(3) > 0 || between == strictRails {
 		connect(rig.RDMA)
 		return
 	}
@@ -86,7 +86,7 @@ func (t *tally) String() string {
 }
 
 func TestRandomFaultsLoseNothing(t *testing.T) {
-	seen := talkUnderRandomFaults(t, rig.VirtualTime, *faultRuns)
+	seen := talkUnderRandomFaults(t, rig.VirtualTime, onePort, *faultRuns)
 	if seen.runs >= 100 {
 		assert.Greater(t, seen.failovers, seen.runs/2)
 		assert.Greater(t, seen.repeats, seen.runs/20)
@@ -94,16 +94,16 @@ func TestRandomFaultsLoseNothing(t *testing.T) {
 	}
 }
 
-func talkUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
+func talkUnderRandomFaults(t *testing.T, clock *rig.Clock, between hosts, runs int) *tally {
 	seen := new(tally)
 	eachSeed(t, clock, runs, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 100))
-		b, link, limits := randomBubble(t, clock, r)
+		b, link, limits := randomBubble(t, clock, between, r)
 		var talks []func() error
 		var servers []net.Conn
 		for i := range 1 + r.Uint64N(2) {
 			var client, server net.Conn
-			seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = b.ConnectOn(want, b.Client) })
+			seen.sometimesLate(b, r, between, func(want rig.Carrier) { client, server = b.ConnectOn(want, b.Client) })
 			servers = append(servers, server)
 			talks = append(talks,
 				func() error { _, err := soak.Talk(client, 2*seed+i, true, limits); return err },
@@ -121,14 +121,34 @@ func talkUnderRandomFaults(t *testing.T, clock *rig.Clock, runs int) *tally {
 	return seen
 }
 
+// hosts says what a random run is between.
+type hosts int
+
+const (
+	onePort hosts = iota
+	autoRails
+	strictRails
+)
+
 // randomBubble also returns a link, for when the connections have been made.
-func randomBubble(t *testing.T, clock *rig.Clock, r *rand.Rand) (*rig.Bubble, simdev.Link, soak.Limits) {
+func randomBubble(t *testing.T, clock *rig.Clock, between hosts, r *rand.Rand) (*rig.Bubble, simdev.Link, soak.Limits) {
 	config := func() conn.Config {
-		return conn.Config{EagerLimit: oneOf(r, 0, 1, 2*KiB), MaxPinned: oneOf[int64](r, 0, 0, 160*KiB, 640*KiB)}
+		cfg := conn.Config{EagerLimit: oneOf(r, 0, 1, 2*KiB), MaxPinned: oneOf[int64](r, 0, 0, 160*KiB, 640*KiB)}
+		if between != onePort && cfg.MaxPinned > 0 {
+			cfg.MaxPinned += 384 * KiB // Tethers need room too.
+		}
+		if between == strictRails {
+			cfg.Mode, cfg.PathTimeout = conn.RequireRDMA, 5*time.Minute // Faults may follow each other on both rails.
+		}
+		return cfg
 	}
 	profile := oneOf(r, simdev.MLX5, simdev.QedrRoCE, simdev.QedrIWARP, simdev.QIB, simdev.IRDMA, simdev.CXGB4)()
 	profile.GrantedQPWR = oneOf(r, 0, 0, 4, 8)
-	b := clock.NewBubble(t, rig.NewFabric(t), profile, config(), config())
+	ports := rig.Devices(profile)
+	if between != onePort {
+		ports = rig.Apart(profile, profile)
+	}
+	b := clock.NewBubbleOn(t, rig.NewFabric(t), ports, ports, config(), config())
 	b.Server.Lack(oneOf(r, 0, 0, 0, wire.TailAtClose))
 	b.TCPLatency = clock.Scale(oneOf(r, 0, hop, 20*time.Millisecond))
 	b.Fabric.SetRetryTime(clock.Scale(oneOf(r, 50*time.Millisecond, 4*time.Second)))
@@ -166,14 +186,22 @@ func misbehave(ctx context.Context, b *rig.Bubble, r *rand.Rand) {
 		case <-time.After(b.Clock.Scale(oneOf(r, soak.Size(r, most), time.Duration(r.Int64N(int64(most)))))):
 		}
 	}
+	// A tether needs memory, which a failed call may be taken to rule out. It also needs
+	// endpoints, which a connection that began on TCP may lack.
+	mayLoseSockets := len(b.Client.Stats().Fallbacks) == 0
 	b.Fabric.BreakAfter(soak.Size(r, 200))
 	for wait(time.Millisecond); ctx.Err() == nil; wait(8 * time.Second) {
 		p, mend := oneOf(r, b.Client, b.Server), b.Fabric.Repair
+		if len(b.OtherPorts) > 0 && r.IntN(3) > 0 {
+			harmARail(b, r, mayLoseSockets, wait)
+			continue
+		}
 		switch r.IntN(7) {
 		case 0:
 			b.Fabric.BreakAfter(soak.Size(r, 50))
 		case 1:
 			p.Sim.FailCall(soak.Size(r, 100))
+			mayLoseSockets = false
 		case 2:
 			b.Fabric.Cut()
 		case 3:
@@ -190,5 +218,35 @@ func misbehave(ctx context.Context, b *rig.Bubble, r *rand.Rand) {
 		}
 		wait(8 * time.Second)
 		mend()
+	}
+}
+
+// harmARail causes a fault on one rail, on the sockets' path or on both, and mends it.
+func harmARail(b *rig.Bubble, r *rand.Rand, mayLoseSockets bool, wait func(most time.Duration)) {
+	rail := b.Rail(r.IntN(2))
+	oneOf(r, rig.Rail.Cut, rig.Rail.Mute, rig.Rail.Remove, rig.Rail.Down, func(rig.Rail) {})(rail)
+	socketsToo := r.IntN(2) == 0
+	b.Client.CutSockets(socketsToo)
+	wait(8 * time.Second)
+	if socketsToo && mayLoseSockets && r.IntN(4) == 0 {
+		time.Sleep(b.Clock.Scale(10 * time.Second)) // No kernel gives up sooner, and the other rail has recovered by then.
+		for _, s := range oneOf(r, b.Client, b.Server).Sockets {
+			s.TimeOut()
+		}
+		time.Sleep(b.Clock.Scale(10 * time.Second))
+	}
+	rail.Repair()
+	b.Client.CutSockets(false)
+}
+
+func TestRandomFaultsOnRailsLoseNothing(t *testing.T) {
+	for name, between := range map[string]hosts{"Auto": autoRails, "RequireRDMA": strictRails} {
+		t.Run(name, func(t *testing.T) {
+			for _, seen := range []*tally{
+				talkUnderRandomFaults(t, rig.VirtualTime, between, *faultRuns/4), sendUnderRandomFaults(t, rig.VirtualTime, between, *faultRuns/8),
+			} {
+				assert.GreaterOrEqual(t, seen.failovers, seen.runs/4)
+			}
+		})
 	}
 }
