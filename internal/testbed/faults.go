@@ -34,16 +34,22 @@ func LinkOf(device string) (GuestLink, bool) {
 func TwoRails(tb testing.TB) [2]GuestLink {
 	tb.Helper()
 	Host(tb)
-	iwarp, roce := guestLinks["siw0"].Remove(), guestLinks["rxe1"].Remove()
-	Shell(tb, iwarp.Cause+"; "+roce.Mend)
+	second := SecondRail()
+	Shell(tb, second.Cause)
 	tb.Cleanup(func() {
-		Shell(tb, "if [ -e /sys/class/infiniband/rxe1 ]; then "+roce.Cause+"; fi; "+iwarp.Mend)
+		Shell(tb, second.Mend)
 		if !tb.Failed() {
 			Meet(tb, "one rail")
 		}
 	})
 	Meet(tb, "two rails")
 	return [2]GuestLink{guestLinks["rxe0"], guestLinks["rxe1"]}
+}
+
+// SecondRail puts rxe1 in the place of siw0.
+func SecondRail() Fault {
+	iwarp, roce := guestLinks["siw0"].Remove(), guestLinks["rxe1"].Remove()
+	return Fault{"second rail", iwarp.Cause + "; " + roce.Mend, "if [ -e /sys/class/infiniband/rxe1 ]; then " + roce.Cause + "; fi; " + iwarp.Mend}
 }
 
 func (l GuestLink) driver() string { return strings.TrimRight(l.Device, "0123456789") }
@@ -72,7 +78,16 @@ func (l GuestLink) DropLarge() Fault {
 
 // Down takes the link's interface down, and with it the port and TCP over it.
 func (l GuestLink) Down() Fault {
-	return Fault{"down", "ip link set " + l.netdev + " down", "ip link set " + l.netdev + " up"}
+	keepIPv6 := "echo 1 > /proc/sys/net/ipv6/conf/" + l.netdev + "/keep_addr_on_down; "
+	return Fault{"down", keepIPv6 + "ip link set " + l.netdev + " down", "ip link set " + l.netdev + " up"}
+}
+
+// DownAtAnyTime is Down for when rdma_cm may be in the middle of something. A message that
+// soft-RoCE cannot send ends rdma_cm on that device, so it is then made anew.
+func (l GuestLink) DownAtAnyTime() Fault {
+	down, remove := l.Down(), l.Remove()
+	down.Mend += fmt.Sprintf("; if rdma res show qp link %s/1 | grep 'GSI state ERR'; then %s; %s; fi", l.Device, remove.Cause, remove.Mend)
+	return down
 }
 
 // Isolate drops everything that comes in on the link.

@@ -16,7 +16,6 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/soak"
-	"github.com/verbline/verbline/internal/testbed"
 )
 
 // A deviceSoak is one device's listener, diallers and faults.
@@ -48,8 +47,8 @@ func newDeviceSoak(o options, index int, logger *log.Logger, fail func(error)) *
 }
 
 func (s *deviceSoak) addr(host int) netip.Addr {
-	if link, ok := testbed.LinkOf(s.device); ok && s.host != 0 {
-		return link.Addr(host)
+	if links := s.links(); len(links) > 0 && s.host != 0 {
+		return links[0].Addr(host)
 	}
 	return netip.AddrFrom4([4]byte{127, 0, 0, 1})
 }
@@ -134,9 +133,14 @@ func (s *deviceSoak) dialler() (*conn.Transport, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if n := len(s.transports); time.Since(s.renewed) > 3*time.Second {
-		t, err := conn.NewTransport(conn.Config{
+		cfg := conn.Config{
 			Device: s.device, EagerLimit: []int{0, 1 << 10, 1 << 20}[n%3], Spin: []time.Duration{0, -1}[n%2], LazyRDMA: n%5 == 2,
-		})
+		}
+		if s.rails && n%5 < 2 {
+			// The two hosts' faults may take both rails, one after another.
+			cfg.Mode, cfg.PathTimeout = conn.RequireRDMA, s.stall
+		}
+		t, err := conn.NewTransport(cfg)
 		if err != nil {
 			return nil, err
 		}
@@ -147,6 +151,7 @@ func (s *deviceSoak) dialler() (*conn.Transport, error) {
 
 // dial tries again if the two ends have taken each other for plain TCP, as they do
 // when they are too busy to answer in time. That eases the load until RDMA is used.
+// On rails it also outwaits a fault that leaves TCP no path, or a strict dial no rail.
 func (s *deviceSoak) dial(ctx context.Context) (net.Conn, conn.Info, error) {
 	for began := time.Now(); ; time.Sleep(500 * time.Millisecond) {
 		t, err := s.dialler()
@@ -156,6 +161,9 @@ func (s *deviceSoak) dial(ctx context.Context) (net.Conn, conn.Info, error) {
 		c, err := t.DialContext(ctx, "tcp", s.peer)
 		info, _ := conn.InfoOf(c)
 		why := new(conn.FallbackError)
+		if err != nil && s.rails && ctx.Err() == nil && time.Since(began) < s.stall {
+			continue
+		}
 		if !errors.As(info.Fallback, &why) || why.Reason != conn.ReasonPlainPeer || time.Since(began) > s.stall {
 			return c, info, err
 		}

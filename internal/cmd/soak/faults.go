@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os/exec"
+	"strings"
 	"sync"
 	"time"
 
@@ -17,20 +18,36 @@ var removing sync.Mutex
 
 // causeFaults causes one fault after another until ctx ends, and mends each.
 func (s *deviceSoak) causeFaults(ctx context.Context, r *rand.Rand) {
-	link, known := testbed.LinkOf(s.device)
-	if !s.guest || !known || s.calm <= 0 {
+	links := s.links()
+	if !s.guest || len(links) == 0 || s.calm <= 0 {
 		return
 	}
 	// Short outages cause no failover, and long ones outlast the first attempt to return.
 	upTo := func(most time.Duration) time.Duration { return time.Duration(r.Int64N(int64(most)) + 1) }
 	for sleep(ctx, upTo(s.calm)) {
 		freeze := testbed.Fault{Name: "freeze", Mend: ":", Cause: freezeScript(upTo(s.calm/10 + 1))}
+		link := links[r.IntN(len(links))]
 		drop := link.Drop(s.port + 1)
-		fault := []testbed.Fault{drop, drop, link.Remove(), link.Remove(), link.Lose(), freeze}[r.IntN(6)]
-		if !s.check(s.inflict(ctx, fault, upTo(s.calm/5+1), fault == link.Remove())) {
+		faults := []testbed.Fault{drop, drop, link.Remove(), link.Remove(), link.Lose(), freeze}
+		if s.rails && s.host != 0 {
+			faults = append(faults, link.Isolate(), link.DownAtAnyTime()) // On the first rail these take the sockets too.
+		}
+		fault := faults[r.IntN(len(faults))]
+		fault.Name += " of " + link.Device
+		if !s.check(s.inflict(ctx, fault, upTo(s.calm/5+1), strings.Contains(fault.Cause+fault.Mend, link.Remove().Cause))) {
 			return
 		}
 	}
+}
+
+// links returns the guest's links that this soak uses. Its sockets run over the first.
+func (s *deviceSoak) links() (links []testbed.GuestLink) {
+	for device := range strings.SplitSeq(s.device, ",") {
+		if link, known := testbed.LinkOf(device); known {
+			links = append(links, link)
+		}
+	}
+	return links
 }
 
 func (s *deviceSoak) inflict(ctx context.Context, fault testbed.Fault, lasts time.Duration, removal bool) error {

@@ -21,6 +21,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -32,6 +33,7 @@ type options struct {
 	calm     time.Duration
 	stall    time.Duration
 	port     int
+	rails    bool // The one item of devices is a list, and connections move among its devices.
 
 	guest bool // The soak runs in a guest, and so may cause faults.
 	host  int  // It is 1 or 2 in a pair of guests, and otherwise 0.
@@ -50,6 +52,7 @@ func parse(args []string, out io.Writer) (options, error) {
 	flags.IntVar(&o.conns, "conns", 8, "conversations at once, dialled by each host on each device")
 	flags.DurationVar(&o.calm, "calm", 40*time.Second, "the longest time between a device's faults, in a guest; 0 for no faults")
 	flags.DurationVar(&o.stall, "stall", 2*time.Minute, "how long anything may go without progress")
+	flags.BoolVar(&o.rails, "rails", false, "soak the devices as rails of the same connections; a pair of guests makes its second cable RoCE for that")
 	flags.IntVar(&o.port, "port", 7700, "the first of two TCP ports for each device")
 	if err := flags.Parse(args); err != nil {
 		return o, err
@@ -58,7 +61,14 @@ func parse(args []string, out io.Writer) (options, error) {
 		flags.Usage()
 		return o, errors.New("give -devices, at least one conversation, and nothing but flags")
 	}
-	o.devices = strings.Split(*devices, ",")
+	switch {
+	case o.rails && o.host != 0:
+		o.devices = []string{"rxe0,rxe1"}
+	case o.rails:
+		o.devices = []string{*devices}
+	default:
+		o.devices = strings.Split(*devices, ",")
+	}
 	return o, nil
 }
 
@@ -75,6 +85,17 @@ func run(args []string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
+	if !o.rails || o.host == 0 {
+		return o.soak(out)
+	}
+	second := testbed.SecondRail()
+	if err := o.shell(second.Cause); err != nil {
+		return err
+	}
+	return errors.Join(o.soak(out), o.shell(second.Mend))
+}
+
+func (o options) soak(out io.Writer) error {
 	logger := log.New(out, "", log.Ltime)
 	logger.Printf("seed %d, for %v", o.seed, o.duration)
 	goroutines := runtime.NumGoroutine()

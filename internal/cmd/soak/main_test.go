@@ -20,3 +20,9 @@ func TestTwoHostsSoak(t *testing.T) {
 	require.NoError(t, run(strings.Fields("-for 5s -calm 2s -conns 4"), t.Output()))
 	testbed.Meet(t, "finished")
 }
+
+func TestTwoHostsSoakOnRails(t *testing.T) {
+	testbed.Meet(t, "started")
+	require.NoError(t, run(strings.Fields("-rails -for 5s -calm 2s -conns 4"), t.Output()))
+	testbed.Meet(t, "finished")
+}
