@@ -109,7 +109,8 @@ type Config struct {
 	// PathTimeout is about how long an RDMA path may lose everything that is sent, before
 	// the connection fails over to TCP or, under RequireRDMA, ends. Zero means 1 s, or 30 s
 	// if either end has RequireRDMA. A value that one end sets holds for both, and of two
-	// the shorter holds. Anything under 100 ms counts as that.
+	// the shorter holds. Anything under 100 ms counts as that. Between hosts with several
+	// ports, a connection moves sooner if another rail works.
 	//
 	// On RoCE and InfiniBand a device resends at most six times, so a lost packet can
 	// hold a connection up for a seventh to two sevenths of this time.

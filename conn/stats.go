@@ -31,7 +31,7 @@ type ConnStats struct {
 	BytesReceived int64 // BytesReceived counts the payload that has arrived.
 	BytesCopied   int64 // BytesCopied counts the bytes of message bodies and one-sided operations that this end copied.
 	CreditStalls  int64 // CreditStalls counts the times that payload waited for the peer to post a receive.
-	Failovers     int64 // Failovers counts the moves from RDMA to TCP.
+	Failovers     int64 // Failovers counts the moves from RDMA to TCP, or to another rail.
 	MovesToRDMA   int64 // MovesToRDMA counts the moves from TCP to RDMA: after a late start, or a failover.
 
 	// LibraryWindows counts this end's windows whose Puts and Gets the library is serving now,
@@ -80,7 +80,7 @@ type Stats struct {
 	// Fallbacks counts, by reason, the connections that fell back to TCP instead.
 	Fallbacks map[Reason]int64
 
-	// Failovers counts, by reason, the moves to TCP in mid-stream.
+	// Failovers counts, by reason, the moves to TCP or another rail in mid-stream.
 	Failovers map[Reason]int64
 
 	// Refusals counts, by reason, the dials and clients that were turned away
