@@ -100,7 +100,7 @@ func TestNamesAndLabels(t *testing.T) {
 			Direct: conn.Traffic{Transfers: 20, Bytes: 21}, OneSided: conn.Traffic{Transfers: 22, Bytes: 23}, BytesCopied: 24,
 		},
 		Devices: map[string]conn.DeviceStats{"mlx5_0": {Conns: 32, BytesSent: 33, Failovers: 34}, "mlx5_1": {}},
-		Pinned: 18, Budget: 19, Registrations: 29, RefusedRegistrations: 30, Buffers: 25, Degraded: map[string]int64{"windows": 28},
+		Pinned:  18, Budget: 19, Registrations: 29, RefusedRegistrations: 30, Buffers: 25, Degraded: map[string]int64{"windows": 28},
 	})))
 }
 
