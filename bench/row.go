@@ -48,6 +48,9 @@ type Row struct {
 	// that made most.
 	Allocations int64 `json:"allocations"`
 
+	// Scattered is set if the pieces of each batch were scattered, as in the Plan.
+	Scattered bool `json:"scattered,omitempty"`
+
 	// SharedMemoryFallback says why this rank has no shared memory with the listener, if it asked for that.
 	SharedMemoryFallback string `json:"shm_fallback,omitempty"`
 }
@@ -117,7 +120,7 @@ func newRow(b *Benchmark, p Plan, path conn.Info, res result) Row {
 	total := res.Total
 	row := Row{
 		Benchmark: p.Benchmark, API: p.API, Transport: "rdma", Size: res.Round.Size, Iterations: res.Round.Iterations,
-		Window: p.Window, Connections: p.Connections, Ranks: p.Ranks, Checked: p.Check,
+		Window: p.Window, Connections: p.Connections, Ranks: p.Ranks, Checked: p.Check, Scattered: p.Scattered,
 		Fallback: total.Fallback, Failover: res.Failover, Counters: total.Counters, Allocations: total.Allocations,
 	}
 	switch {

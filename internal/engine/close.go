@@ -43,6 +43,8 @@ func (e *Engine) Close() error {
 	e.stream.Close()
 	if e.Bytes != nil {
 		e.Bytes.clearDeadlines()
+	} else {
+		e.Messages.announceEnd()
 	}
 	e.awaitDelivery()
 	if e.Messages != nil {
@@ -50,7 +52,7 @@ func (e *Engine) Close() error {
 		e.Messages.rma.Target.CloseAll()
 	}
 
-	switch n := e.atRisk(); {
+	switch n := e.undelivered(); {
 	case n == 0 || end.PeerClosed() || end.Entrusted():
 		return nil
 	case end.Ended():
@@ -58,6 +60,14 @@ func (e *Engine) Close() error {
 	default:
 		return fmt.Errorf("%d bytes have not arrived yet: %w", n, os.ErrDeadlineExceeded)
 	}
+}
+
+// undelivered counts the bytes that calls have sent, and would be lost if this process exited now.
+func (e *Engine) undelivered() uint64 {
+	if e.Messages == nil {
+		return e.atRisk()
+	}
+	return e.atRisk() + uint64(e.Messages.offers.Owed())
 }
 
 // awaitDelivery waits until the program could exit and lose nothing.
@@ -111,6 +121,9 @@ func (e *Engine) streamEnded() {
 		e.timer.Stop()
 	}
 	e.contexts.clear()
+	if e.Messages != nil {
+		e.Messages.announceEnd()
+	}
 	e.act(e.path.End(e.stream.End.Closed() || e.stream.End.PeerClosed()))
 	if e.polled == nil {
 		e.stream.Drained()

@@ -22,7 +22,7 @@ func (e *Engine) Durable() bool {
 	return e.durable
 }
 
-// atRisk returns how many bytes would be lost if this process exited now.
+// atRisk returns how many of the stream's bytes only this process is known to hold.
 func (e *Engine) atRisk() uint64 {
 	if out := &e.stream.Out; e.durable {
 		return out.Written() - out.Sent()

@@ -35,7 +35,7 @@ const (
 )
 
 // Supported is every feature that this code has and always states.
-const Supported = LateRDMA | MorePairs | KeySpans | Rails | Tethers | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | Rails | Tethers | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

@@ -23,6 +23,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link/shm"
+	"github.com/verbline/verbline/internal/testbed"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -34,6 +35,7 @@ type options struct {
 	calm     time.Duration
 	stall    time.Duration
 	port     int
+	rails    bool // The one item of devices is a list, and connections move among its devices.
 	sharing  bool
 
 	guest bool // The soak runs in a guest, and so may cause faults.
@@ -53,6 +55,7 @@ func parse(args []string, out io.Writer) (options, error) {
 	flags.IntVar(&o.conns, "conns", 8, "conversations at once, dialled by each host on each device")
 	flags.DurationVar(&o.calm, "calm", 40*time.Second, "the longest time between a device's faults, in a guest; 0 for no faults")
 	flags.DurationVar(&o.stall, "stall", 2*time.Minute, "how long anything may go without progress")
+	flags.BoolVar(&o.rails, "rails", false, "soak the devices as rails of the same connections; a pair of guests makes its second cable RoCE for that")
 	flags.IntVar(&o.port, "port", 7700, "the first of two TCP ports for each device")
 	flags.BoolVar(&o.sharing, "shared-memory", false, "also soak shared memory, which needs no device")
 	if err := flags.Parse(args); err != nil {
@@ -62,7 +65,15 @@ func parse(args []string, out io.Writer) (options, error) {
 		flags.Usage()
 		return o, errors.New("give -devices or -shared-memory, at least one conversation, and nothing but flags")
 	}
-	o.devices = strings.FieldsFunc(*devices, func(r rune) bool { return r == ',' })
+	switch {
+	case *devices == "":
+	case o.rails && o.host != 0:
+		o.devices = []string{"rxe0,rxe1"}
+	case o.rails:
+		o.devices = []string{*devices}
+	default:
+		o.devices = strings.Split(*devices, ",")
+	}
 	return o, nil
 }
 
@@ -80,6 +91,17 @@ func run(args []string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
+	if !o.rails || o.host == 0 {
+		return o.soak(out)
+	}
+	second := testbed.SecondRail()
+	if err := o.shell(second.Cause); err != nil {
+		return err
+	}
+	return errors.Join(o.soak(out), o.shell(second.Mend))
+}
+
+func (o options) soak(out io.Writer) error {
 	logger := log.New(out, "", log.Ltime)
 	logger.Printf("seed %d, for %v", o.seed, o.duration)
 	goroutines := runtime.NumGoroutine()
@@ -100,7 +122,7 @@ func run(args []string, out io.Writer) error {
 		soaks.Go(func() { s.run(ctx) })
 	}
 	if o.sharing {
-		soaks.Go(func() { soakSharing(ctx, o, args, logger, failOn("shared memory")) })
+		soaks.Go(func() { soakSharing(ctx, o, logger, failOn("shared memory")) })
 	}
 	soaks.Wait()
 	if ctx.Err() != nil {

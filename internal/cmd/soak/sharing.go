@@ -26,7 +26,7 @@ import (
 )
 
 // neighbourEnv makes the process a neighbour: the child that serves conversations over shared
-// memory. Its value is the parent's flags.
+// memory. Its value has the flags that bound a conversation.
 const neighbourEnv = "VERBLINE_SOAK_NEIGHBOUR"
 
 // lastWordsSeed is no conversation's. The neighbour answers it with some bytes, and kills itself.
@@ -35,12 +35,11 @@ const lastWordsSeed = 4
 // A sharingSoak talks to one neighbour after another, freezes each now and then, and has it killed.
 type sharingSoak struct {
 	deviceSoak
-	args           []string
 	freezes, kills int
 }
 
-func soakSharing(ctx context.Context, o options, args []string, logger *log.Logger, fail func(error)) {
-	s := &sharingSoak{deviceSoak: deviceSoak{options: o, index: 255, log: logger, fail: fail}, args: args}
+func soakSharing(ctx context.Context, o options, logger *log.Logger, fail func(error)) {
+	s := &sharingSoak{deviceSoak: deviceSoak{options: o, index: 255, log: logger, fail: fail}}
 	running, stop := context.WithTimeout(ctx, s.duration)
 	defer stop()
 	for r := s.rand(0); running.Err() == nil; {
@@ -109,7 +108,7 @@ func (s *sharingSoak) startNeighbour() (child *exec.Cmd, address string, err err
 		return nil, "", err
 	}
 	child = exec.Command(self)
-	child.Env, child.Stderr = append(os.Environ(), neighbourEnv+"="+strings.Join(s.args, " ")), os.Stderr
+	child.Env, child.Stderr = append(os.Environ(), fmt.Sprintf("%s=-shared-memory -for %v -stall %v", neighbourEnv, s.duration, s.stall)), os.Stderr
 	_, inErr := child.StdinPipe() // It ends with this process.
 	out, outErr := child.StdoutPipe()
 	if err := errors.Join(inErr, outErr, child.Start()); err != nil {

@@ -8,7 +8,7 @@ import (
 	"log"
 )
 
-func soakSharing(_ context.Context, _ options, _ []string, _ *log.Logger, fail func(error)) {
+func soakSharing(_ context.Context, _ options, _ *log.Logger, fail func(error)) {
 	fail(errors.New("shared memory needs Linux"))
 }
 
