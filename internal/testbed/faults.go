@@ -76,18 +76,12 @@ func (l GuestLink) DropLarge() Fault {
 	return l.firewall("large", "iifname "+l.netdev+" udp dport 4791 meta length gt 1500 drop")
 }
 
-// Down takes the link's interface down, and with it the port and TCP over it.
+// Down takes the link's interface down, and with it the port and TCP over it. On Linux 6.12
+// that ends rdma_cm on a soft-RoCE device for good, so the mend then makes the device anew.
 func (l GuestLink) Down() Fault {
 	keepIPv6 := "echo 1 > /proc/sys/net/ipv6/conf/" + l.netdev + "/keep_addr_on_down; "
-	return Fault{"down", keepIPv6 + "ip link set " + l.netdev + " down", "ip link set " + l.netdev + " up"}
-}
-
-// DownAtAnyTime is Down for when rdma_cm may be in the middle of something. A message that
-// soft-RoCE cannot send ends rdma_cm on that device, so it is then made anew.
-func (l GuestLink) DownAtAnyTime() Fault {
-	down, remove := l.Down(), l.Remove()
-	down.Mend += fmt.Sprintf("; if rdma res show qp link %s/1 | grep 'GSI state ERR'; then %s; %s; fi", l.Device, remove.Cause, remove.Mend)
-	return down
+	renew := fmt.Sprintf("if rdma res show qp link %s/1 | grep 'GSI state ERR'; then %s; %s; fi", l.Device, l.Remove().Cause, l.Remove().Mend)
+	return Fault{"down", keepIPv6 + "ip link set " + l.netdev + " down", "ip link set " + l.netdev + " up; " + renew}
 }
 
 // Isolate drops everything that comes in on the link.

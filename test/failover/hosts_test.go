@@ -92,12 +92,14 @@ type flow struct {
 	err                    error
 }
 
-func (c *guestEnd) startFlow(end net.Conn) *flow {
+func (c *guestEnd) startFlow(end net.Conn) *flow { return startFlow(end, c.host) }
+
+func startFlow(end net.Conn, host int) *flow {
 	f := &flow{ended: make(chan struct{})}
 	go func() {
 		defer close(f.ended)
 		f.err = rig.All(func() error {
-			out, p := testbed.NewStream(c.host), make([]byte, 100*KiB)
+			out, p := testbed.NewStream(host), make([]byte, 100*KiB)
 			for i := 0; !f.stopping.Load(); i++ {
 				p = p[:[]int{64, 3000, 100 * KiB, 20 * KiB}[i%4]]
 				_, _ = out.Read(p)
@@ -108,7 +110,7 @@ func (c *guestEnd) startFlow(end net.Conn) *flow {
 			}
 			return rig.CloseWrite(end)
 		}, func() error {
-			in, p := testbed.NewStream(3-c.host), make([]byte, 64*KiB)
+			in, p := testbed.NewStream(3-host), make([]byte, 64*KiB)
 			for {
 				began := time.Now()
 				n, err := end.Read(p)

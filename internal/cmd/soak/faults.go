@@ -30,7 +30,7 @@ func (s *deviceSoak) causeFaults(ctx context.Context, r *rand.Rand) {
 		drop := link.Drop(s.port + 1)
 		faults := []testbed.Fault{drop, drop, link.Remove(), link.Remove(), link.Lose(), freeze}
 		if s.rails && s.host != 0 {
-			faults = append(faults, link.Isolate(), link.DownAtAnyTime()) // On the first rail these take the sockets too.
+			faults = append(faults, link.Isolate(), link.Down()) // On the first rail these take the sockets too.
 		}
 		fault := faults[r.IntN(len(faults))]
 		fault.Name += " of " + link.Device
