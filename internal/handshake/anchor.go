@@ -118,6 +118,7 @@ func (a *Anchor) Close() {
 	a.mu.Lock()
 	a.cancel()
 	secret, stop := a.secret, a.stop
+	a.stop = func() {}
 	a.mu.Unlock()
 	if secret != nil {
 		a.side.anchors.remove([wire.TokenSize]byte(secret))
