@@ -46,6 +46,7 @@ linters:
             - github.com/verbline/verbline/internal/fifo
             - github.com/verbline/verbline/internal/hint
             - github.com/verbline/verbline/internal/known
+            - github.com/verbline/verbline/internal/ports
             - github.com/verbline/verbline/internal/pages
             - github.com/verbline/verbline/internal/rnr
             - github.com/verbline/verbline/internal/size

@@ -27,14 +27,15 @@ const defaultMaxMessage = 64 << 20
 // A Config sets up a [Transport]. The zero value works.
 //
 // The variables VERBLINE_MODE, VERBLINE_DEVICE, VERBLINE_MAX_PINNED,
-// VERBLINE_TRAFFIC_CLASS, VERBLINE_LAZY_RDMA and VERBLINE_PATH_TIMEOUT fill those
-// fields where they are zero.
+// VERBLINE_TRAFFIC_CLASS, VERBLINE_LAZY_RDMA, VERBLINE_PATH_TIMEOUT and
+// VERBLINE_SHARED_MEMORY fill those fields where they are zero.
 type Config struct {
 	// Mode says whether RDMA is preferred, required or off.
 	Mode Mode
 
-	// Device is a name such as "rxe0", or one with a port such as "qedr1:1".
-	// Empty chooses by route.
+	// Device limits RDMA to some devices or ports: a name such as "rxe0", one with a port
+	// such as "qedr1:1", or a list such as "mlx5_0,mlx5_1:1", whose order does not matter.
+	// Empty allows all. Connections are spread over the best of those that lead to the peer.
 	Device string
 
 	// MaxPinned gives the Transport a budget of its own, in bytes, as far as the
@@ -108,7 +109,8 @@ type Config struct {
 	// PathTimeout is about how long an RDMA path may lose everything that is sent, before
 	// the connection fails over to TCP or, under RequireRDMA, ends. Zero means 1 s, or 30 s
 	// if either end has RequireRDMA. A value that one end sets holds for both, and of two
-	// the shorter holds. Anything under 100 ms counts as that.
+	// the shorter holds. Anything under 100 ms counts as that. Between hosts with several
+	// ports, a connection moves sooner if another rail works.
 	//
 	// On RoCE and InfiniBand a device resends at most six times, so a lost packet can
 	// hold a connection up for a seventh to two sevenths of this time.
@@ -121,6 +123,15 @@ type Config struct {
 	// Set it only among peers that trust each other. A shared key works until the last of its
 	// windows closes, so [Window.Revoke] then relies on the peer to stop using it.
 	ShareKeys bool
+
+	// SharedMemory carries a connection through shared memory, in preference to RDMA, if
+	// the peer is in this host's network namespace and sets it too. It needs Linux, but no
+	// device, cgo or privilege. It has no effect under RequireRDMA or TCPOnly, and never
+	// bypasses a proxy.
+	//
+	// A stream listener that sets it waits HelloWait for a silent client on its own
+	// host, even if it has no device.
+	SharedMemory bool
 }
 
 // A Mode says what a [Transport] does about RDMA.
@@ -179,6 +190,7 @@ func (c Config) withDefaults() (Config, error) {
 		fromEnv("VERBLINE_TRAFFIC_CLASS", &c.TrafficClass, parseTrafficClass),
 		fromEnv("VERBLINE_LAZY_RDMA", &c.LazyRDMA, parseSwitch),
 		fromEnv("VERBLINE_PATH_TIMEOUT", &c.PathTimeout, parseTimeout),
+		fromEnv("VERBLINE_SHARED_MEMORY", &c.SharedMemory, parseSwitch),
 	)
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/verbline/verbline/internal/engine"
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/message"
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -32,6 +33,8 @@ type engineConn struct {
 	pending       atomic.Bool
 	stopHandshake func()
 
+	unshared atomic.Pointer[FallbackError] // It is Info.SharedMemoryFallback.
+
 	closing sync.Once
 	closed  atomic.Bool
 	holders atomic.Int32 // The Transport forgets it when the application and the engine are both done.
@@ -40,6 +43,7 @@ type engineConn struct {
 	ctx      context.Context // It ends when the engine has let go of its links.
 	ended    context.CancelFunc
 	rejoiner rejoiner
+	anchor   *handshake.Anchor // It is nil unless both hosts have several ports.
 }
 
 // A role is which end of which kind of connection this is.
@@ -51,6 +55,7 @@ type role struct {
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
 	s, cfg := prepareEngineConn(t, socket, outcome.Peer, r)
 	cfg.Link, cfg.Features = outcome.Link, outcome.Features
+	s.useRails(&cfg)
 	s.noteHandshake(outcome)
 	s.startEngine(cfg)
 	s.rejoiner.begin(outcome)
@@ -82,6 +87,14 @@ func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (
 // noteHandshake takes in the first handshake's outcome, before the engine acts on it.
 func (s *engineConn) noteHandshake(outcome handshake.Outcome) {
 	s.rejoiner.note(outcome)
+	if s.anchor != nil {
+		s.anchor.Note(outcome.Contacts)
+	}
+	if outcome.Shared {
+		s.t.sharedOpened.Add(1)
+		return
+	}
+	s.unshared.Store(s.t.noteUnshared(s.socket, outcome.Unshared))
 	if outcome.Link == nil {
 		s.t.record(fellBack, fallback(outcome.Refusal), s.RemoteAddr())
 		return
@@ -191,10 +204,16 @@ func (s *engineConn) SetWriteDeadline(t time.Time) error {
 	return opError(s, "set", s.engine.Bytes.SetWriteDeadline(t))
 }
 
-func (s *engineConn) info() Info {
+func (s *engineConn) info() Info { return s.linkInfo().without(s.unshared.Load()) }
+
+func (s *engineConn) linkInfo() Info {
 	port, onLink, cause := s.engine.Path()
+	if s.engine.Durable() {
+		return Info{SharedMemory: true}
+	}
 	if onLink {
-		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU}
+		rails := []string{ports.ID{Device: port.Device, Num: port.Num}.String()}
+		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU, Rails: rails}
 	}
 	if cause == nil {
 		cause = s.rejoiner.lastFailure() // It has never had a link.
@@ -215,7 +234,7 @@ func (s *engineConn) stats() ConnStats {
 		Eager: Traffic(stats.Eager), Rendezvous: Traffic(stats.Rendezvous), TCP: Traffic(stats.TCP),
 		Direct: Traffic(stats.Direct), OneSided: Traffic(stats.OneSided), BytesCopied: stats.Copied,
 		BytesReceived: stats.Received, CreditStalls: stats.CreditStalls, Failovers: stats.Failovers,
-		MovesToRDMA: s.rejoiner.moves.Load(), LibraryWindows: stats.RefusedWindows,
+		MovesToRDMA: s.rejoiner.moves.Load(), LibraryWindows: stats.RefusedWindows, SharedMemory: Traffic(stats.SharedMemory),
 	}
 }
 
@@ -259,8 +278,13 @@ func (o *engineOwner) Line(line []byte) error { return o.rejoiner.lineArrived(li
 func (o *engineOwner) FailedOver(cause error) {
 	s := (*engineConn)(o)
 	<-s.started
-	s.t.limitSilence(s.socket, false)
-	s.t.record(failedOver, fallback(cause), s.RemoteAddr())
+	s.t.limitSilence(s.socket, s.strict)
+	why := fallback(cause)
+	if s.anchor != nil && (s.strict || why.Reason != ReasonMemory) { // That is no fault of a rail.
+		s.leaveRail(why)
+		return
+	}
+	s.t.record(failedOver, why, s.RemoteAddr())
 	s.rejoiner.start(afterBackOff)
 }
 
@@ -268,6 +292,9 @@ func (o *engineOwner) Ended() {
 	s := (*engineConn)(o)
 	<-s.started
 	s.ended()
+	if s.anchor != nil {
+		s.anchor.Close()
+	}
 	s.release()
 	s.t.busy.Done()
 }

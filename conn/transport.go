@@ -16,7 +16,6 @@ import (
 	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/progress"
-	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/internal/workers"
 	"github.com/verbline/verbline/rdma"
 )
@@ -38,8 +37,9 @@ type Transport struct {
 	pool    *buffer.Pool
 	buffers atomic.Int64 // It counts the Buffers that the application holds.
 
-	rdmaOpened atomic.Int64
-	degraded   degradations
+	rdmaOpened   atomic.Int64
+	sharedOpened atomic.Int64
+	degraded     degradations
 
 	keepsDropped bool // Tests set it, so that the collector closes nothing.
 
@@ -59,6 +59,8 @@ type Transport struct {
 	endedStats ConnStats // It adds up the connections that have ended.
 	events     [eventCount]map[Reason]int64
 	lastSeen   map[cause]time.Time
+
+	endedDevices deviceTotals // It is to Stats.Devices what endedStats is to Stats.Total.
 }
 
 // NewTransport returns a Transport, or an error that names what is wrong with cfg
@@ -84,12 +86,12 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 		cfg: cfg, invalid: invalid, spin: progress.NewSpinPolicy(cfg.Spin), pool: buffer.NewPool(rc.Mapper{Host: host}),
 		side: &handshake.Side{Settings: handshake.Settings{
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
-			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: wire.Supported, PathTimeout: cfg.PathTimeout,
+			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: featuresFor(cfg), PathTimeout: cfg.PathTimeout,
 			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy, Lazy: cfg.LazyRDMA,
 			ServiceLevel: fabric.serviceLevel, Partition: fabric.partition,
 		}},
 		dialSocket: (*net.Dialer).DialContext,
-		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{},
+		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{}, endedDevices: deviceTotals{},
 	}
 	for i := range t.events {
 		t.events[i] = map[Reason]int64{}
@@ -196,12 +198,13 @@ func discard(c connection) {
 
 // forget removes a connection that has ended, and keeps its counters in the totals.
 func (t *Transport) forget(c connection) {
-	stats := c.stats()
+	stats, devices := c.stats(), devicesOf(c)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if _, known := t.conns[c]; known {
 		delete(t.conns, c)
 		t.endedStats.add(stats)
+		t.endedDevices.add(devices)
 	}
 }
 
@@ -238,6 +241,7 @@ func (t *Transport) Close() error {
 	t.busy.Wait()
 	t.workers.Close()
 	t.pool.Close()
+	t.side.Close()
 	t.side.Host.Trim()
 	return err
 }

@@ -63,6 +63,7 @@ var all = []metric{
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) {
 			put(int64(s.RDMAConns), "rdma")
 			put(int64(s.TCPConns), "tcp")
+			put(int64(s.SharedMemoryConns), "shm")
 		}},
 	{describe("verbline_connections_waiting", "Connections on TCP that will move to RDMA when they can."),
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(int64(s.WaitingConns)) }},
@@ -74,6 +75,7 @@ var all = []metric{
 			}
 			put(s.RDMAOpened, "rdma")
 			put(onTCP, "tcp")
+			put(s.SharedMemoryOpened, "shm")
 		}},
 	{describe("verbline_fallbacks_total", "Connections that fell back to TCP.", "reason"),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.Fallbacks, put) }},
@@ -101,6 +103,12 @@ var all = []metric{
 				put(traffic.Transfers, protocol)
 			}
 		}},
+	{describe("verbline_device_connections", "Connections whose frames a device carries now.", "device"),
+		prometheus.GaugeValue, byDevice(func(d conn.DeviceStats) int64 { return int64(d.Conns) })},
+	{describe("verbline_device_sent_bytes_total", "Payload that a device has sent.", "device"),
+		prometheus.CounterValue, byDevice(func(d conn.DeviceStats) int64 { return d.BytesSent })},
+	{describe("verbline_device_failovers_total", "Times that a connection has left a device after a failure.", "device"),
+		prometheus.CounterValue, byDevice(func(d conn.DeviceStats) int64 { return d.Failovers })},
 	{describe("verbline_received_bytes_total", "Payload that was received."),
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.Total.BytesReceived) }},
 	{describe("verbline_message_copied_bytes_total", "Bytes of messages' bodies, sent or received, that the processor copied."),
@@ -119,12 +127,24 @@ var all = []metric{
 		prometheus.CounterValue, func(s *conn.Stats, put sample) { put(s.RefusedRegistrations) }},
 	{describe("verbline_library_windows", "Windows on RDMA that the library serves, as their memory could not be pinned."),
 		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.Total.LibraryWindows) }},
+	{describe("verbline_shared_memory_fallbacks_total", "Connections that did without shared memory, though it is switched on.", "reason"),
+		prometheus.CounterValue, func(s *conn.Stats, put sample) { byReason(s.SharedMemoryFallbacks, put) }},
+	{describe("verbline_shared_memory_bytes", "The size of the rings that the process writes to."),
+		prometheus.GaugeValue, func(s *conn.Stats, put sample) { put(s.SharedMemoryBytes) }},
+}
+
+func byDevice(value func(conn.DeviceStats) int64) func(*conn.Stats, sample) {
+	return func(s *conn.Stats, put sample) {
+		for name, device := range s.Devices {
+			put(value(device), name)
+		}
+	}
 }
 
 func byProtocol(s *conn.Stats) map[string]conn.Traffic {
 	return map[string]conn.Traffic{
 		"eager": s.Total.Eager, "rendezvous": s.Total.Rendezvous, "direct": s.Total.Direct,
-		"one_sided": s.Total.OneSided, "tcp": s.Total.TCP,
+		"one_sided": s.Total.OneSided, "tcp": s.Total.TCP, "shm": s.Total.SharedMemory,
 	}
 }
 

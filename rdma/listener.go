@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/known"
+	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -53,14 +54,16 @@ type Listener struct {
 	changing turn // It guards the fields below it, and is held across slow calls.
 	bound    []*binding
 	closed   bool
-	failing  bool                 // The last scan left nothing bound.
-	tried    map[groupKey]int     // This many of a long group's addresses have had their turn.
-	groups   []verbs.AddressGroup // These were the host's addresses at the last scan.
-	watch    *time.Timer          // It runs checkAddresses.
+	failing  bool                  // The last scan left nothing bound.
+	hadPort  map[netip.Addr]uint16 // An address that is bound again gets its old port if it can, since peers keep endpoints.
+	tried    map[groupKey]int      // This many of a long group's addresses have had their turn.
+	groups   []verbs.AddressGroup  // These were the host's addresses at the last scan.
+	watch    *time.Timer           // It runs checkAddresses.
 
 	mu        sync.Mutex
-	endpoints []Endpoint // These are the bindings' as of the last change.
-	cm        verbs.CM   // This is the channel of the newest binding that there has been.
+	endpoints []Endpoint              // These are the bindings' as of the last change.
+	ports     map[netip.Addr]ports.ID // It has each endpoint's port.
+	cm        verbs.CM                // This is the channel of the newest binding that there has been.
 }
 
 type binding struct {
@@ -79,7 +82,7 @@ func (h *Host) Listen(port uint16, opts Options, handle func(*Request)) *Listene
 	if handle == nil {
 		handle = (*Request).Reject
 	}
-	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn(), tried: map[groupKey]int{}}
+	l := &Listener{host: h, opts: opts, port: port, handle: handle, changing: newTurn(), tried: map[groupKey]int{}, hadPort: map[netip.Addr]uint16{}}
 	l.scans = known.New(rescanAfter, l.scan)
 	h.survey.addListener(l)
 	return l
@@ -122,15 +125,21 @@ func (l *Listener) published() []Endpoint {
 	return slices.Clone(l.endpoints)
 }
 
+func (l *Listener) portOf(addr netip.Addr) ports.ID {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ports[addr]
+}
+
 // publish makes the bindings the listener's endpoints. The caller has l.changing.
 func (l *Listener) publish() {
-	endpoints := make([]Endpoint, len(l.bound))
+	endpoints, ids := make([]Endpoint, len(l.bound)), make(map[netip.Addr]ports.ID, len(l.bound))
 	for i, b := range l.bound {
-		endpoints[i] = b.Endpoint
+		endpoints[i], ids[b.Addr.Addr()] = b.Endpoint, ports.ID{Device: b.dev.name, Num: int(b.port)}
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.endpoints = endpoints
+	l.endpoints, l.ports = endpoints, ids
 	if len(l.bound) > 0 {
 		l.cm = l.bound[len(l.bound)-1].id.m.cm
 	}
@@ -191,8 +200,8 @@ func (l *Listener) followMove() {
 }
 
 // bind listens on addr, unless it is on none of the listener's ports.
-func (l *Listener) bind(addr netip.Addr) (err error) {
-	id, err := l.host.bindID(netip.AddrPortFrom(addr, l.port), l.opts.Selector)
+func (l *Listener) bind(addr netip.Addr, port uint16) (err error) {
+	id, err := l.host.bindID(netip.AddrPortFrom(addr, port), l.opts.Selector)
 	if id == nil {
 		return err
 	}
@@ -208,11 +217,11 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 	if err != nil {
 		return err
 	}
-	ports, err := b.dev.usablePorts(Selector{Port: int(portNum)})
+	usable, err := b.dev.usablePorts(Selector{Port: int(portNum)})
 	if err != nil {
 		return err
 	}
-	b.Endpoint = Endpoint{Addr: netip.AddrPortFrom(addr, id.raw.LocalAddr().Port()), MTU: ports[0].MTU, IWARP: b.dev.attr.IWARP}
+	b.Endpoint = Endpoint{Addr: netip.AddrPortFrom(addr, id.raw.LocalAddr().Port()), MTU: usable[0].MTU, IWARP: b.dev.attr.IWARP}
 
 	ended := func(error) { go l.unbind(b) }
 	b.tag, err = b.dev.watch(ended)
@@ -232,7 +241,7 @@ func (l *Listener) bind(addr netip.Addr) (err error) {
 	if err := id.raw.Listen(backlog); err != nil {
 		return listenError(b.Addr, err)
 	}
-	l.bound = append(l.bound, b)
+	l.bound, l.hadPort[addr] = append(l.bound, b), b.Addr.Port()
 	return nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/known"
+	"github.com/verbline/verbline/internal/ports"
 )
 
 const (
@@ -17,6 +18,9 @@ const (
 	// sitesFor is longer than a listener's rescanAfter, because each entry of a
 	// partition table can cost a firmware command.
 	sitesFor = 5 * time.Second
+
+	// recheckAfter lets the connections that lose a rail together share one look.
+	recheckAfter = time.Second
 )
 
 // A survey holds what a Host has learned about its devices, so that no dial or offer
@@ -24,10 +28,12 @@ const (
 type survey struct {
 	sources *sourceBook
 	routing chan struct{} // It has a place for each route that is being resolved.
+	load    portLoad
 
 	mu        sync.Mutex
 	usable    map[Selector]*known.Fact[struct{}]
 	sites     map[Selector]*known.Fact[[]LocalSite]
+	active    map[Selector]*known.Fact[[]ports.Port]
 	listeners map[*Listener]struct{}
 }
 
@@ -37,6 +43,7 @@ func newSurvey() *survey {
 		routing:   make(chan struct{}, maxRouting),
 		usable:    map[Selector]*known.Fact[struct{}]{},
 		sites:     map[Selector]*known.Fact[[]LocalSite]{},
+		active:    map[Selector]*known.Fact[[]ports.Port]{},
 		listeners: map[*Listener]struct{}{},
 	}
 }
@@ -108,6 +115,9 @@ func (s *survey) portChanged() {
 	for _, fact := range s.sites {
 		fact.Refresh()
 	}
+	for _, fact := range s.active {
+		fact.Refresh()
+	}
 	for l := range s.listeners {
 		l.scans.Refresh()
 	}
@@ -123,6 +133,22 @@ func (s *survey) deviceRemoved() {
 	}
 	for _, fact := range s.sites {
 		fact.Forget()
+	}
+	for _, fact := range s.active {
+		fact.Forget()
+	}
+}
+
+// recheckPorts is for when a rail has failed. No event tells of a port that was repaired
+// on a device that is not open.
+func (s *survey) recheckPorts() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, fact := range s.active {
+		fact.ForgetAfter(recheckAfter)
+	}
+	for _, fact := range s.sites {
+		fact.ForgetAfter(recheckAfter)
 	}
 }
 

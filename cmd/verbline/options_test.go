@@ -86,6 +86,8 @@ func TestMistakesExitWithTwoAndSayWhatIsAllowed(t *testing.T) {
 		"bw --json --csv":                     "choose",
 		"bw --compare --api verbs":            "by itself",
 		"put --api stream":                    "not an API of put",
+		"bw --shared-memory --mode rdma":      "needs --mode auto",
+		"bw --shared-memory --api verbs":      "another API",
 		"bw --compare --mode tcp":             "by itself",
 		"get-bw -W 1024 -m 2M":                "times the window of 1024, must not exceed 1 GiB",
 		"put-bw -W 2000000 -m 1":              "must not exceed 1048576",

@@ -11,6 +11,9 @@ import (
 const (
 	closeStall = time.Second // It gives up after this long without an acknowledgement.
 	closeTotal = 10 * time.Second
+
+	// closeHandover is added to a stall once, if the connection is moving to another rail.
+	closeHandover = 3 * time.Second
 )
 
 // lastRecordsWithin is how long the socket has to carry the records that end it.
@@ -27,8 +30,8 @@ func (e *Engine) CloseWrite() error {
 	return nil
 }
 
-// Close wakes every caller, and returns once the peer's library or this side's kernel
-// holds all that was written, or the peer has closed too. If that takes too long it
+// Close wakes every caller, and returns once the peer's library, a durable link or this
+// side's kernel holds all that was written, or the peer has closed too. If that takes too long it
 // returns an error, and delivery goes on for a while.
 func (e *Engine) Close() error {
 	e.mu.Lock()
@@ -59,23 +62,27 @@ func (e *Engine) Close() error {
 	}
 }
 
-// undelivered counts the bytes that calls have sent, and the peer is not known to hold.
+// undelivered counts the bytes that calls have sent, and would be lost if this process exited now.
 func (e *Engine) undelivered() uint64 {
 	if e.Messages == nil {
-		return e.stream.Out.Unacked()
+		return e.atRisk()
 	}
-	return e.stream.Out.Unacked() + uint64(e.Messages.offers.Owed())
+	return e.atRisk() + uint64(e.Messages.offers.Owed())
 }
 
 // awaitDelivery waits until the program could exit and lose nothing.
 func (e *Engine) awaitDelivery() {
 	defer e.closeBy.clear()
-	out, end := &e.stream.Out, &e.stream.End
+	end := &e.stream.End
 	giveUpAt := time.Now().Add(closeTotal)
 	if e.maySendTail() {
 		e.sendTailUnlessAcked(giveUpAt)
 	}
-	e.awaitAcks(closeStall, closeStall, giveUpAt, func() bool { return out.Unacked() == 0 && end.FinIsWritten() })
+	delivered := func() bool { return e.atRisk() == 0 && end.FinIsWritten() && e.recordsDelivered() }
+	e.awaitAcks(closeStall, closeStall, giveUpAt, delivered)
+	if e.closeBy.passed && e.routes != nil && e.routes.handingOver() {
+		e.awaitAcks(closeHandover, closeStall, giveUpAt, delivered)
+	}
 
 	// If the peer has closed too, its own Close is waiting for our last records.
 	e.dispatch()
@@ -83,6 +90,9 @@ func (e *Engine) awaitDelivery() {
 		e.wait(&e.callers.closer)
 	}
 }
+
+// recordsDelivered reports false while the socket may have taken records that only a tether can deliver.
+func (e *Engine) recordsDelivered() bool { return e.routes == nil || e.routes.delivered() }
 
 // awaitAcks waits until done holds or the stream ends. It gives up if there is no
 // acknowledgement within first, or then no other within next, and in any case at giveUpAt.
@@ -122,6 +132,9 @@ func (e *Engine) streamEnded() {
 	// The writer sends what is due, such as a FinAck, and closes the socket.
 	e.tcp.LimitWrites(time.Now().Add(lastRecordsWithin))
 	e.startSocketWriter()
+	if e.routes != nil {
+		e.routes.streamEnded()
+	}
 }
 
 // startWorker starts a goroutine that must end with endWorker.

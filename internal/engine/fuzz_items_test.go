@@ -72,7 +72,7 @@ type itemPlayer struct {
 func playItems(t *testing.T, setup byte, steps []byte, check func(*itemPlayer)) {
 	synctest.Test(t, func(t *testing.T) {
 		profile := []simdev.Profile{simdev.MLX5(), simdev.QedrRoCE()}[setup%2]
-		features := wire.Supported
+		features := wire.Supported &^ wire.Tethers
 		if setup&oneOffer != 0 {
 			features &^= wire.QueuedOffers
 		}

@@ -58,12 +58,18 @@ type Settings struct {
 type Side struct {
 	Settings
 	deadPaths Recent[route]
-	deadPairs Recent[pairKey]
+	chooser   chooser
 	noAddress Recent[struct{}] // It is set while no RoCE port is known to have an address.
 	servers   servers
 	unable    atomic.Pointer[Refusal] // Unable last returned it.
 
 	dialling, answering pace.Queue
+
+	anchors         anchors
+	sought          soughtPeers
+	diallerPort     diallerPort
+	listed          listedEndpoints
+	hadSeveralPorts atomic.Bool
 
 	mu       sync.Mutex
 	listener *rdma.Listener

@@ -16,8 +16,20 @@ type Outcome struct {
 	Refusal *Refusal
 	Peer    wire.Terms
 
+	// Shared is set if Link is shared memory. Otherwise Unshared says why not, if it was tried.
+	Shared   bool
+	Unshared *Refusal
+
+	// These are set at the dialler if either end has several ports. Rails has them all, best
+	// first, whether or not they work, and Rail is the link's.
+	Rails []Rail
+	Rail  Rail
+
 	// Features are those that both sides have set.
 	Features wire.Features
+
+	// Contacts is set for a connection's first handshake, if Features has [wire.Tethers].
+	Contacts *Contacts
 
 	// Late is set for a refusal after which the connection begins on the TCP link, and
 	// tries RDMA again.

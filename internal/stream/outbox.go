@@ -17,6 +17,22 @@ type PinnedSource interface {
 	TakePinned() Pinned
 }
 
+// A Sink is a link that never needs bytes a second time, so they may pass the outbox by.
+type Sink interface {
+	// Reserve returns room for the payload of a frame, up to n bytes. If it has none, it marks
+	// [due.WakeWriter] once it has.
+	Reserve(n int) []byte
+
+	// Commit sends that frame, whose n bytes are in place and count as sent.
+	Commit(n int)
+
+	// Transmit sends what it can of the outbox's own bytes.
+	Transmit()
+}
+
+// leastToSink is the shortest piece of a message that is worth a frame of its own.
+const leastToSink = 4 << 10
+
 // An Outbox keeps what was written until the peer has acknowledged it, so that it
 // can be sent again on another link.
 type Outbox struct {
@@ -26,6 +42,9 @@ type Outbox struct {
 
 	// PinnedSource is the link in use, if that has such memory.
 	PinnedSource PinnedSource
+
+	// Sink is the connection's link, if that is one.
+	Sink Sink
 
 	window *eager.Window
 	due    *due.Set
@@ -63,6 +82,9 @@ func (o *Outbox) Room() int {
 // After 0 the writer should wait for [due.WakeWriter].
 func (o *Outbox) Write(p []byte, large bool) int {
 	p = p[:min(len(p), o.Room())]
+	if o.Sink != nil && len(p) > 0 && o.Sent() == o.Written() {
+		return o.sinkFrame(p)
+	}
 	pinned := len(p) > 0 && large && o.openPinned()
 	// The pinned chunks that are out come back in a round trip, which beats going eagerly.
 	awaitPinned := large && !pinned && o.pinnedChunks > 0 && o.wantsPinned()
@@ -78,9 +100,40 @@ func (o *Outbox) Write(p []byte, large bool) int {
 
 // Append copies all of p, whatever the room. Its caller has bounds of its own.
 func (o *Outbox) Append(p []byte, large bool) {
+	if o.Sink != nil && len(p) >= leastToSink {
+		p = o.sink(p)
+	}
 	for len(p) > 0 {
 		p = p[o.copyIn(p, large && o.openPinned()):]
 	}
+}
+
+// sink gives the Sink what it has room for, and returns the rest.
+func (o *Outbox) sink(p []byte) []byte {
+	o.Sink.Transmit()
+	for taken := 1; taken > 0 && len(p) > 0 && o.Sent() == o.Written() && o.Room() > 0; p = p[taken:] {
+		taken = o.sinkFrame(p[:min(len(p), o.Room())])
+	}
+	return p
+}
+
+// sinkFrame does the copying itself, since a slice that crossed the interface would escape to the heap.
+func (o *Outbox) sinkFrame(p []byte) int {
+	n := copy(o.Sink.Reserve(len(p)), p)
+	if n > 0 {
+		o.Sunk(n)
+		o.Sink.Commit(n)
+	}
+	return n
+}
+
+// Sunk counts n bytes as written and sent, which the Sink has taken. All before them must have been sent.
+func (o *Outbox) Sunk(n int) {
+	if o.chunks.head != nil {
+		o.drop(o.window.Sent()) // Chunks must have no gap between them.
+	}
+	o.window.Write(n)
+	o.window.Send(n)
 }
 
 // AppendChunk takes over c, which is on the heap.

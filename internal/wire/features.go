@@ -21,10 +21,21 @@ const (
 	// QueuedOffers lets several offers of a message's body be open at once, and lets a side
 	// end its messages while its other items go on.
 	QueuedOffers Features = 1 << 4
+
+	// Rails lets an offer describe the listener's ports, and a handshake have several rounds.
+	Rails Features = 1 << 6
+
+	// Tethers lets a connection move to another rail, and its records take a queue pair of their
+	// own. A dialler sets it only if it has several ports, and a listener only if both have.
+	Tethers Features = 1 << 7
+
+	// SharedMemory lets Share lines come between the hello and the offer. A side sets it only if
+	// its Config asks, and a dialler only for a listener on its own host.
+	SharedMemory Features = 1 << 10
 )
 
-// Supported is every feature that this code has.
-const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | systemFeatures
+// Supported is every feature that this code has and always states.
+const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | Rails | Tethers | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

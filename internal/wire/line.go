@@ -30,6 +30,7 @@ var ErrNotVerbline = errors.New("not a verbline handshake")
 // receiver ignores fields that it does not know, at any depth.
 type Line struct {
 	Hello   *Hello   `json:"hello,omitempty"`
+	Share   *Share   `json:"share,omitempty"`
 	Offer   *Offer   `json:"offer,omitempty"`
 	Pair    *Pair    `json:"pair,omitempty"`
 	Ready   *Ready   `json:"ready,omitempty"`
@@ -69,6 +70,16 @@ type Hello struct {
 	Later *Reason `json:"later,omitempty"`
 }
 
+// A Share is a step towards shared memory, and needs [SharedMemory]. The two sides send two
+// each, in turn and the listener first, unless one has a refusal. The offer follows either way.
+type Share struct {
+	Refusal *Reason `json:"refusal,omitempty"`
+
+	// The first names an abstract Unix socket, and what to say there.
+	Name  []byte `json:"name,omitempty"`
+	Token []byte `json:"token,omitempty"`
+}
+
 // An Offer answers a hello with the ways to reach the listener over RDMA. One
 // that carries a refusal ends the handshake.
 type Offer struct {
@@ -79,6 +90,23 @@ type Offer struct {
 	Endpoints    []Endpoint `json:"endpoints,omitempty"`
 	Sites        []Site     `json:"sites,omitempty"`
 	TrafficClass uint8      `json:"traffic_class,omitempty"`
+
+	// Ports is set if the listener has several, and needs [Rails]. Of ports that are as good
+	// and as loaded, a dialler takes the first from FirstPort on.
+	Ports     []Port `json:"ports,omitempty"`
+	FirstPort int    `json:"first_port,omitempty"`
+}
+
+// A Port is one of a listener's ports.
+type Port struct {
+	Name       string `json:"name"`
+	InfiniBand bool   `json:"infiniband,omitempty"`
+	Rate       int64  `json:"rate,omitempty"` // It is in Mb/s, and 0 if unknown.
+	Load       int    `json:"load,omitempty"` // It counts the queue pairs that the port has, or is about to.
+
+	// These are indices into the offer's lists.
+	Endpoints []int `json:"endpoints,omitempty"`
+	Sites     []int `json:"sites,omitempty"`
 }
 
 // An Endpoint is an address where rdma_cm listens.
@@ -124,9 +152,15 @@ type Ready struct {
 	Identity *Identity `json:"identity,omitempty"` // It is set in answer to a Pair.
 }
 
-// A Verdict is each side's last line. Without a refusal it is a yes.
+// A Verdict is each side's last line of a round. Without a refusal it is a yes.
 type Verdict struct {
 	Refusal *Reason `json:"refusal,omitempty"`
+
+	// More goes with a refusal, and needs [Rails]. If the dialler sets it, and the listener
+	// sets it too or says yes, an offer with a new token follows.
+	More bool `json:"more,omitempty"`
+
+	Contact *Contact `json:"contact,omitempty"` // A yes has it, with [Tethers].
 }
 
 // Encode returns l as a line that starts with word: the word, the length of the

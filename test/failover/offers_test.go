@@ -154,9 +154,9 @@ func TestRandomFaultsLoseNoQueuedOffer(t *testing.T) {
 	clock, seen := rig.VirtualTime, new(tally)
 	eachSeed(t, clock, *faultRuns/4, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 300))
-		b, link, limits := randomBubble(t, clock, r)
+		b, link, limits := randomBubble(t, clock, onePort, r)
 		var client, server *conn.MessageConn
-		seen.sometimesLate(b, r, func(want rig.Carrier) { client, server = connectMessages(want, b) })
+		seen.sometimesLate(b, r, onePort, func(want rig.Carrier) { client, server = connectMessages(want, b) })
 		sizes := make([]int, 1+r.IntN(6))
 		for i := range sizes {
 			sizes[i] = oneOf(r, soak.Size(r, limits.Bytes), 1+r.IntN(limits.Bytes))
