@@ -22,8 +22,9 @@ type device struct {
 	pools [classCount]pool
 	proof proofBuffer
 
-	refs atomic.Int64
-	gone atomic.Bool
+	refs       atomic.Int64
+	queuePairs atomic.Int64
+	gone       atomic.Bool
 
 	mu       sync.Mutex
 	watchers map[uint64]func(error) // Each is called when the queues with its tag fail.

@@ -198,7 +198,7 @@ func (h *Host) removed(name string) {
 }
 
 // Trim gives back at once all that is pinned or open and not in use. A Host does
-// this by itself within a few seconds.
+// this by itself: within a few seconds once it has no queue pairs, and else within a minute or so.
 func (h *Host) Trim() {
 	if notNil(h).isZero() {
 		return

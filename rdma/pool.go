@@ -4,7 +4,9 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/pages"
 	"github.com/verbline/verbline/internal/verbs"
@@ -94,6 +96,7 @@ type slab struct {
 	pool  *pool
 	free  []*Buffer // Its capacity is the number of buffers in the slab.
 	stale bool      // It has been idle since the last trim.
+	lent  time.Time // A buffer was last taken from it then.
 	open  fifo.Node[*slab]
 }
 
@@ -133,7 +136,7 @@ func (p *pool) take() *Buffer {
 	if len(s.free) == 0 {
 		s.open.Remove()
 	}
-	b.borrowed, s.stale = true, false
+	b.borrowed, s.stale, s.lent = true, false, time.Now()
 	return b
 }
 
@@ -155,7 +158,7 @@ func (p *pool) grow() (*Buffer, error) {
 		most = each // A floor lasts as long as its connection, and would keep a whole slab pinned.
 	}
 	access, on := verbs.LocalWrite, floors
-	if p.class == Slot || p.class == Chunk {
+	if p.ofLoans() {
 		access, on = access|relaxed, ownLoans
 	}
 	r, err := budget.newRegion(p.dev, each, most, access, on)
@@ -164,7 +167,7 @@ func (p *pool) grow() (*Buffer, error) {
 	}
 
 	buffers := make([]Buffer, len(r.mem)/each)
-	s := &slab{region: r, pool: p, free: make([]*Buffer, 0, len(buffers))}
+	s := &slab{region: r, pool: p, free: make([]*Buffer, 0, len(buffers)), lent: time.Now()}
 	s.open.Value = s
 	for i := range buffers {
 		mem := r.mem[i*each : (i+1)*each : (i+1)*each]
@@ -184,15 +187,20 @@ func (p *pool) grow() (*Buffer, error) {
 	return &buffers[0], nil
 }
 
-// retire takes s out of the pool if it is idle, and either now is set or it has
-// been idle since the last call. The caller holds the budget's lock.
+// ofLoans reports whether the pool's buffers are loans.
+func (p *pool) ofLoans() bool { return p.class == Slot || p.class == Chunk }
+
+// retire takes s out of the pool if it is idle. Unless now is set, it must have been idle
+// since the last call, and no connection may be likely to want it again. The caller holds
+// the budget's lock.
 func (p *pool) retire(s *slab, now bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !s.idle() {
 		return false
 	}
-	if !now && !s.stale {
+	wanted := p.ofLoans() && p.dev.queuePairs.Load() > 0 && time.Since(s.lent) < card.LoansIdleFor
+	if !now && (!s.stale || wanted) {
 		s.stale = true
 		return false
 	}

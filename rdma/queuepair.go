@@ -43,6 +43,7 @@ func (h *Host) newQueuePair(deviceName string, portNum uint8) (_ *QueuePair, err
 		return nil, err
 	}
 	q := &QueuePair{dev: dev}
+	dev.queuePairs.Add(1)
 	defer func() {
 		if err != nil {
 			q.Close()
@@ -226,6 +227,7 @@ func (q *QueuePair) destroy() {
 	if q.port.Num != 0 {
 		q.dev.host.survey.load.add(q.port, -1)
 	}
+	q.dev.queuePairs.Add(-1)
 	q.dev.release()
 }
 

@@ -3,7 +3,14 @@
 // Package rc calls them.
 package card
 
-import "context"
+import (
+	"context"
+	"time"
+)
+
+// LoansIdleFor is how long pinned memory outlasts its last use while nobody is short of it.
+// On a card, a registration is a command to the firmware, which a pause should not cost.
+const LoansIdleFor = 15 * time.Second
 
 // A Feature is something that a link can do without, at a cost in speed or in
 // protection. Its value is the key in conn.Stats, and the metric's label.

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/path"
 )
 
@@ -13,7 +14,7 @@ const (
 
 	// Longer waits are counted in slow ticks rather than read off the clock, so
 	// that a process that was paused does not blame its peer on waking.
-	slowTick = 250 * time.Millisecond
+	slowTick = link.SlowTickEvery
 )
 
 // inSlowTicks rounds d up.

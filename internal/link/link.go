@@ -2,6 +2,7 @@ package link
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/due"
@@ -13,6 +14,9 @@ import (
 // MaxAtOnce is the longest write that [Polled.SendAtOnce] is offered.
 const MaxAtOnce = 256
 
+// SlowTickEvery is the time between calls of [Link.SlowTick].
+const SlowTickEvery = 250 * time.Millisecond
+
 // A Link is what every link does while it carries the payload.
 type Link interface {
 	// Transmit sends what flow control allows of the stream's bytes and reports. It
@@ -22,7 +26,7 @@ type Link interface {
 	// NeedsTicks reports whether SlowTick has anything to look after.
 	NeedsTicks() bool
 
-	// SlowTick is called four times a second, at least while NeedsTicks is true.
+	// SlowTick is called at least while NeedsTicks is true.
 	SlowTick()
 }
 

@@ -104,7 +104,7 @@ func (l *Link) Await(done <-chan struct{}) {
 
 // Attach implements [link.Polled].
 func (l *Link) Attach(conn link.Conn) {
-	l.conn = conn
+	l.conn, l.sends.frames.window = conn, conn.Stream.Window()
 	if l.discarded {
 		conn.Due.Mark(due.LinkFailed)
 		return

@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/rdma"
 	"github.com/verbline/verbline/rendezvous"
 )
@@ -17,7 +18,7 @@ const (
 	maxStaging = 1 << 20
 
 	// maxIdleTicks is how many slow ticks loans may lie idle while nobody is short of memory.
-	maxIdleTicks = 4
+	maxIdleTicks = int(card.LoansIdleFor / link.SlowTickEvery)
 
 	// recallTicks is how many a peer may ignore a recall for while somebody is.
 	recallTicks = 20
@@ -124,7 +125,7 @@ func (l *Link) lendStaging() rendezvous.Target {
 
 // NeedsTicks implements [link.Link].
 func (l *Link) NeedsTicks() bool {
-	return l.loans.outstanding(&l.receives) || l.sends.largeRefused || l.conn.Stream.Out.HoldsPinned() ||
+	return l.loans.outstanding(&l.receives) || l.sends.frames.needsTicks() || l.conn.Stream.Out.HoldsPinned() ||
 		l.transfers.bounce.needsTicks() || l.registrar.needsTicks()
 }
 
@@ -136,7 +137,8 @@ func (l *Link) SlowTick() {
 	heard, stuck := arrivals != lo.arrivalsAtTick, out.Acked() == lo.ackedAtTick
 	lo.arrivalsAtTick, lo.ackedAtTick = arrivals, out.Acked()
 
-	l.sends.largeRefused, l.controlPending = false, true
+	l.controlPending = true
+	l.sends.frames.review(pressed, l.sends.signalled())
 	l.transfers.bounce.review(pressed)
 	l.registrar.review(keysPressed)
 	if pressed && stuck && out.HoldsPinned() {

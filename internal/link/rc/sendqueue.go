@@ -25,19 +25,16 @@ const (
 
 // A request is what an entry of the send queue keeps from being reused.
 type request struct {
-	largeFrame *rdma.Buffer  // This holds a frame that is too long for the floor.
-	source     *stream.Chunk // A WRITE reads this,
-	pin        *rdma.Pin     // under this registration if the chunk is the application's.
-	key        *buffer.Key   // A bind opens this.
-	floor      bool          // It has the oldest of the floor's frames.
+	source *stream.Chunk // A WRITE reads this,
+	pin    *rdma.Pin     // under this registration if the chunk is the application's.
+	key    *buffer.Key   // A bind opens this.
 }
 
 // A sendQueue counts entries of the device's send queue, which come back only with
 // a polled completion, and gathers requests into a batch. Requests are numbered
 // from 1; receives have the number 0.
 type sendQueue struct {
-	qp            *rdma.QueuePair
-	floor         *rdma.Buffer
+	frames        frames
 	depth, inline int
 	iwarp         bool
 
@@ -48,13 +45,9 @@ type sendQueue struct {
 	posted, retired uint64
 	tracked         uint64 // No later request holds anything.
 
-	floorTaken, floorBack uint8 // These count the floor's frames, modulo 256.
-	largeFrames           int
-	largeRefused          bool // The pool has refused one since one last came back.
-
 	// These describe the requests since the last one that was signalled.
-	unsignalled, floorUnsignalled int
-	needsCompletion               bool // Something waits for one of them to complete.
+	unsignalled     int
+	needsCompletion bool // Something waits for one of them to complete.
 
 	batch   []rdma.Send
 	scratch []byte // This holds the batch's inline frames.
@@ -67,7 +60,7 @@ type sendQueue struct {
 
 func (q *sendQueue) init(qp *rdma.QueuePair, floor *rdma.Buffer) {
 	caps := qp.Caps()
-	q.qp, q.floor, q.iwarp = qp, floor, qp.Port().IWARP
+	q.frames.qp, q.frames.floor, q.iwarp = qp, floor, qp.Port().IWARP
 	q.depth, q.inline = min(caps.SendDepth, maxRequests), min(caps.Inline, maxInline)
 	q.transferDepth = max(q.depth-frameEntries, q.depth/2)
 	q.halfDepth = (q.transferDepth + 1) / 2
@@ -78,7 +71,7 @@ func (q *sendQueue) init(qp *rdma.QueuePair, floor *rdma.Buffer) {
 // ready reports whether there is room for any frame but a large one, and for a
 // request before it.
 func (q *sendQueue) ready() bool {
-	return q.hasRoom() && (q.inline >= maxControl || q.floorFree())
+	return q.hasRoom() && (q.inline >= maxControl || q.frames.smallFree())
 }
 
 func (q *sendQueue) hasRoom() bool { return int(q.posted-q.retired)+2 <= q.depth }
@@ -87,7 +80,8 @@ func (q *sendQueue) hasRoom() bool { return int(q.posted-q.retired)+2 <= q.depth
 // A bind is not signalled, so too many in a row could fill the queue for good.
 func (q *sendQueue) mayBind() bool { return q.ready() && q.unsignalled < q.depth/2 }
 
-func (q *sendQueue) floorFree() bool { return q.floorTaken-q.floorBack < floorSlots }
+// signalled returns the number of the last request that asked for a completion.
+func (q *sendQueue) signalled() uint64 { return q.posted - uint64(q.unsignalled) }
 
 func (q *sendQueue) batchFull() bool { return len(q.batch)+2 > maxBatch }
 
@@ -103,37 +97,38 @@ func (q *sendQueue) track(r request) uint64 {
 // frame queues a SEND of n bytes, and returns them for the caller to fill. When
 // memory is short they are fewer, or none if it is better to wait.
 func (q *sendQueue) frame(n int) (mem []byte) {
-	send := rdma.Send{Op: rdma.OpSend}
-	var r request
-	// More large frames than the peer has slots would only be those whose completions
-	// are late, and borrowing for such a peak could mean a registration at any time.
-	if n > frameSize && !q.largeRefused && q.largeFrames < maxSlots {
-		r.largeFrame, _ = q.qp.Borrow(rdma.Slot)
-		q.largeRefused = r.largeFrame == nil
+	f, send := &q.frames, rdma.Send{Op: rdma.OpSend, ID: q.posted + 1}
+	if n > frameSize {
+		if mem = f.takeLarge(&send); mem == nil && f.largeComing(q.signalled()) {
+			return nil
+		}
+		// Without a large frame, those that are held are worth a wake-up.
+		q.needsCompletion = q.needsCompletion || mem == nil && f.large.Len() > 0
 	}
 	switch {
+	case mem != nil:
 	case n <= q.inline:
 		at := len(q.scratch)
 		q.scratch = slices.Grow(q.scratch, n)[:at+n]
 		mem, send.Addr, send.Flags = q.scratch[at:], uint64(at), rdma.Inline
-	case r.largeFrame != nil:
-		mem, send.Addr, send.LKey = r.largeFrame.Bytes()[:n], r.largeFrame.Addr(), r.largeFrame.LKey()
-		q.largeFrames++
-		q.needsCompletion = true
-	case !q.floorFree() || n > frameSize && q.largeFrames > 0:
-		return nil
+	case f.smallFree():
+		mem = f.takeSmall(&send)
 	default:
-		at := (floorSlots + int(q.floorTaken%floorSlots)) * frameSize
-		mem, send.Addr, send.LKey = q.floor.Bytes()[at:][:min(n, frameSize)], q.floor.Addr()+uint64(at), q.floor.LKey()
-		r.floor = true
-		q.floorTaken++
-		q.floorUnsignalled++
+		return nil
 	}
-	send.ID, send.Len = q.track(r), uint32(len(mem))
-	q.add(send)
+	mem = mem[:min(n, len(mem))]
+	send.Len = uint32(len(mem))
+	q.posted++ // Its entry holds nothing.
+	q.unsignalled++
+	q.batch = append(q.batch, send)
 
-	// A completion for each half keeps the other half in use meanwhile.
-	if q.unsignalled >= q.depth/2 || q.floorUnsignalled >= floorSlots/2 {
+	// Frames that come singly need little of the queue. In a run of them, a completion
+	// for each half keeps the other half in use meanwhile.
+	every := q.singleSignalEvery
+	if f.window.Acked() < f.window.Sent() {
+		every = q.depth / 2
+	}
+	if q.unsignalled >= every || f.smallRunShort(q.signalled()) || q.needsOwnCompletion(&send) {
 		q.signal()
 	}
 	return mem
@@ -145,9 +140,9 @@ func (q *sendQueue) trackSingle(n int) {
 	send := &q.single[0]
 	send.ID, send.Len, send.Flags = q.posted, uint32(n), rdma.Inline
 	q.unsignalled++
-	if q.unsignalled >= q.singleSignalEvery {
+	if q.unsignalled >= q.singleSignalEvery || q.needsCompletion {
 		send.Flags |= rdma.Signalled
-		q.unsignalled, q.floorUnsignalled = 0, 0
+		q.unsignalled, q.needsCompletion = 0, false
 	}
 }
 
@@ -155,7 +150,8 @@ func (q *sendQueue) trackSingle(n int) {
 func (q *sendQueue) oneSided(send rdma.Send, remote buffer.Remote, r request) {
 	send.ID, send.RemoteAddr, send.RKey = q.track(r), remote.Addr, remote.Key
 	q.needsCompletion = true
-	q.add(send)
+	q.flag(&send)
+	q.batch = append(q.batch, send)
 }
 
 // free returns how many requests would leave room for a frame.
@@ -185,24 +181,22 @@ func (q *sendQueue) addChain(sends []rdma.Send) uint64 {
 	return q.posted
 }
 
-func (q *sendQueue) add(send rdma.Send) {
-	q.flag(&send)
-	q.batch = append(q.batch, send)
-}
-
-// flag signals a request that needs a completion of its own.
 func (q *sendQueue) flag(send *rdma.Send) {
-	// Soft-iWARP lends TCP the pages of a long request that is not signalled, and
-	// no later completion says when TCP is done with them. A signalled one it copies.
-	// A READ needs a completion of its own there too; see Link.finishTransfers.
-	if q.iwarp && (send.Len > frameSize || send.Op == rdma.OpRead) {
+	if q.needsOwnCompletion(send) {
 		send.Flags |= rdma.Signalled
 	}
 }
 
+// needsOwnCompletion is true of some requests on iWARP. Soft-iWARP lends TCP the pages of a
+// long one that is not signalled, and no later completion says when TCP is done with them.
+// A signalled one it copies. For READs, see [Link.finishTransfers].
+func (q *sendQueue) needsOwnCompletion(send *rdma.Send) bool {
+	return q.iwarp && (send.Len > frameSize || send.Op == rdma.OpRead)
+}
+
 func (q *sendQueue) signal() {
 	q.batch[len(q.batch)-1].Flags |= rdma.Signalled
-	q.unsignalled, q.floorUnsignalled, q.needsCompletion = 0, 0, false
+	q.unsignalled, q.needsCompletion = 0, false
 }
 
 func (q *sendQueue) takeBatch() (sends []rdma.Send, inline []byte) {
@@ -219,16 +213,9 @@ func (q *sendQueue) takeBatch() (sends []rdma.Send, inline []byte) {
 func (q *sendQueue) retire(through uint64) (chunkFreed bool) {
 	next := q.retired
 	q.retired = max(next, through)
+	q.frames.retire(through)
 	for ; next < min(through, q.tracked); next++ {
 		switch r := &q.requests[next%maxRequests]; {
-		case r.floor:
-			r.floor = false
-			q.floorBack++
-		case r.largeFrame != nil:
-			r.largeFrame.Release()
-			r.largeFrame = nil
-			q.largeFrames--
-			q.largeRefused = false
 		case r.source != nil:
 			if r.pin != nil {
 				r.pin.Release()

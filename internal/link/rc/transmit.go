@@ -107,6 +107,9 @@ func (l *Link) seal(frame []byte, op wire.Op, flags wire.Flags, offset uint64) {
 		Offset: uint32(offset), Ack: uint32(ack), Limit: uint32(limit),
 	}
 	h.Put(frame)
+	if q := &l.sends; q.frames.large.Len() > 0 && l.credits.Room() == 0 {
+		q.needsCompletion = true // Without a credit, no later frame could bring the loans back.
+	}
 	l.counts.FramesSent++
 }
 
@@ -139,6 +142,9 @@ func (l *Link) draftControl() draft {
 		return l.sends.draft(wire.OpRecall, nil)
 	case receiver.VacatedDue():
 		return l.sends.draftCount(wire.OpVacated, receiver.Vacated())
+	case l.sends.frames.returnDue:
+		l.sends.frames.returnDue, l.sends.needsCompletion = false, true
+		return l.sends.draft(wire.OpUpdate, nil)
 	}
 	l.controlPending = false
 	return draft{}
