@@ -168,7 +168,7 @@ func (c *MessageConn) Receive(ctx context.Context) (Buffer, error) { return c.Re
 // is too short the error is a [*ShortBufferError]. After any error the message is
 // still the next, and p may have changed.
 func (c *MessageConn) ReceiveInto(ctx context.Context, p []byte) (int, error) {
-	return c.ReceiveFunc(ctx, func([]byte, int) []byte { return p })
+	return c.receiveInto(ctx, nil, p)
 }
 
 // ReceiveWithHeader is [MessageConn.ReceiveInto] that also returns the message's header. It
@@ -178,11 +178,31 @@ func (c *MessageConn) ReceiveInto(ctx context.Context, p []byte) (int, error) {
 // with the message: receive it in another way, or call [MessageConn.Discard].
 func (c *MessageConn) ReceiveWithHeader(ctx context.Context, header, p []byte) (_ []byte, size int, err error) {
 	header = header[:0]
-	size, err = c.ReceiveFunc(ctx, func(arrived []byte, _ int) []byte {
-		header = append(header[:0], arrived...)
-		return p
-	})
+	size, err = c.receiveInto(ctx, &header, p)
 	return header, size, err
+}
+
+// receiveInto appends the message's header to header, unless that is nil.
+func (c *MessageConn) receiveInto(ctx context.Context, header *[]byte, p []byte) (int, error) {
+	if err := c.checkCall(ctx); err != nil {
+		return 0, c.opError("receive", err)
+	}
+	if err := c.receiving.lock(ctx); err != nil {
+		return 0, readError(c.s, "receive", err)
+	}
+	arrived, size, err := c.s.engine.Messages.ReceiveInto(ctx, p)
+	if header != nil {
+		*header = append(*header, arrived...)
+	}
+	c.receiving.unlock()
+	runtime.KeepAlive(c)
+	if err == nil {
+		err = fits(size, p)
+	}
+	if err != nil {
+		return 0, readError(c.s, "receive", err)
+	}
+	return size, nil
 }
 
 // ReceiveFunc is [MessageConn.ReceiveInto] with a slice that is chosen once the

@@ -85,7 +85,13 @@ func (m *Messages) messageError(ctx context.Context) error {
 //
 // If it leaves out.Offer set, the send goes on in [Messages.AwaitOffer].
 func (m *Messages) Send(ctx context.Context, out *message.Outgoing, body [][]byte, more bool) error {
-	m.e.mu.Lock()
+	if !m.e.mu.TryLock() {
+		m.e.mu.Contend()
+	}
+	if !more && m.sendAtOnce(ctx, out, body) {
+		m.e.unlock()
+		return nil
+	}
 	err := m.send(ctx, out, body)
 	if err == nil && more {
 		m.e.mu.Unlock() // What is due stays so, and the batch shares frames.
@@ -97,6 +103,18 @@ func (m *Messages) Send(ctx context.Context, out *message.Outgoing, body [][]byt
 	m.e.transmitAndPoll()
 	m.e.unlock()
 	return err
+}
+
+func (m *Messages) sendAtOnce(ctx context.Context, out *message.Outgoing, body [][]byte) bool {
+	l, sender := m.e.running, &m.conn.Sender
+	if l == nil || !m.e.stream.End.Writable() || sender.Ended() || ctx.Err() != nil {
+		return false
+	}
+	if item := sender.Gather(out, body); item == nil || !l.SendAtOnce(item) {
+		return false
+	}
+	sender.SentAtOnce(out)
+	return true
 }
 
 func (m *Messages) send(ctx context.Context, out *message.Outgoing, body [][]byte) error {

@@ -42,6 +42,29 @@ func (m *Messages) Receive(ctx context.Context, choose Chooser) (size int, _ buf
 	}
 }
 
+// ReceiveInto is [Messages.Receive] into p, whatever the message. If size is above len(p), the
+// message is still the next. The header is valid until the next call that receives.
+func (m *Messages) ReceiveInto(ctx context.Context, p []byte) (header []byte, size int, err error) {
+	e, receiver := m.e, &m.conn.Receiver
+	if !e.mu.TryLock() {
+		e.mu.Contend()
+	}
+	for received := false; !received && err == nil; {
+		receiver.Expect(p)
+		header, size, err = m.nextHeader(ctx)
+		if ownHeader, ownSize, handed := receiver.StopExpecting(); handed {
+			header, size = ownHeader, ownSize
+			break
+		}
+		if err != nil || size > len(p) {
+			break
+		}
+		received, err = m.nextBody(ctx, &message.Destination{Bytes: p})
+	}
+	e.unlock()
+	return header, size, err
+}
+
 // awaitHeader takes the lock, and returns the start of the oldest message.
 func (m *Messages) awaitHeader(ctx context.Context) (header []byte, size int, err error) {
 	m.e.mu.Lock()
@@ -57,9 +80,10 @@ func (m *Messages) receiveError(ctx context.Context) error {
 	return ctx.Err()
 }
 
+// nextHeader returns nothing if the message that was expected has been received.
 func (m *Messages) nextHeader(ctx context.Context) (header []byte, size int, err error) {
 	e := m.e
-	for {
+	for !m.conn.Receiver.Handed() {
 		if err := m.receiveError(ctx); err != nil {
 			return nil, 0, err
 		}
@@ -74,13 +98,19 @@ func (m *Messages) nextHeader(ctx context.Context) (header []byte, size int, err
 		}
 		e.waitContext(ctx, &e.callers.reader)
 	}
+	return nil, 0, nil
 }
 
-// awaitBody takes the lock. It reports false if the message was withdrawn, or on an error.
+// awaitBody is nextBody with the lock taken.
 func (m *Messages) awaitBody(ctx context.Context, dst *message.Destination) (received bool, err error) {
+	m.e.mu.Lock()
+	defer m.e.unlock()
+	return m.nextBody(ctx, dst)
+}
+
+// nextBody reports false if the message was withdrawn, or on an error.
+func (m *Messages) nextBody(ctx context.Context, dst *message.Destination) (received bool, err error) {
 	e, receiver := m.e, &m.conn.Receiver
-	e.mu.Lock()
-	defer e.unlock()
 	if e.stream.End.Closed() {
 		return false, net.ErrClosed
 	}

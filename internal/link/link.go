@@ -12,7 +12,7 @@ import (
 )
 
 // MaxAtOnce is the longest write that [Polled.SendAtOnce] is offered.
-const MaxAtOnce = 256
+const MaxAtOnce = 16 << 10
 
 // SlowTickEvery is the time between calls of [Link.SlowTick].
 const SlowTickEvery = 250 * time.Millisecond

@@ -82,10 +82,14 @@ func (r *Parser) Close() (unread bool) {
 func (r *Parser) inOffersBody() bool { return r.item.Tag == wire.Body && r.item.Mode == wire.OfOffer }
 
 func (r *Parser) takeHead(p []byte) (int, error) {
-	n := copy(r.head[r.inHead:], p)
-	r.inHead = (r.inHead + n) % wire.ItemSize
-	if r.inHead > 0 {
-		return n, nil
+	n := wire.ItemSize
+	if r.inHead == 0 && len(p) >= n {
+		r.head = [wire.ItemSize]byte(p)
+	} else {
+		n = copy(r.head[r.inHead:], p)
+		if r.inHead = (r.inHead + n) % wire.ItemSize; r.inHead > 0 {
+			return n, nil
+		}
 	}
 	if err := r.item.Parse(r.head[:]); err != nil {
 		return n, err
@@ -93,6 +97,10 @@ func (r *Parser) takeHead(p []byte) (int, error) {
 	r.left = r.item.ArgsSize() + r.item.Payload
 	switch {
 	case r.item.Tag == wire.Whole:
+		if end := n + r.left; end <= len(p) && r.receiver.hand(int(r.item.Aux), p[n:end]) {
+			r.left = 0
+			return end, nil
+		}
 		return n, r.receiver.wholeBegan(int(r.item.Aux), r.left)
 	case r.inOffersBody():
 		return n, r.receiver.places.bodyBegan(r.left)

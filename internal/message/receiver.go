@@ -73,6 +73,8 @@ type Receiver struct {
 	header []byte // This is the oldest message's, once that is opened.
 	begins uint64
 
+	expected expectation
+
 	charged, freed, told uint64 // These count bytes of the quota.
 
 	lost        error // It is set if there was no memory to keep a body in.

@@ -74,6 +74,8 @@ type Sender struct {
 
 	// The next byte of the body is at this index of this slice.
 	slice, index int
+
+	gathered []byte // It is kept for the next message that is sent at once.
 }
 
 // Step does what it can to send m. The caller repeats it with the same arguments

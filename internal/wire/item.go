@@ -80,11 +80,16 @@ func (it *Item) ArgsSize() int { return 8 * itemShapes[it.Tag].args }
 
 // Append appends the head and the arguments to b.
 func (it *Item) Append(b []byte) []byte {
-	b = order.AppendUint32(order.AppendUint16(append(b, byte(it.Tag), it.Mode), it.Aux), uint32(it.Payload))
+	b = AppendHead(b, it.Tag, it.Mode, it.Aux, it.Payload)
 	for _, arg := range it.Args[:itemShapes[it.Tag].args] {
 		b = order.AppendUint64(b, arg)
 	}
 	return b
+}
+
+// AppendHead appends the head of an item.
+func AppendHead(b []byte, tag Tag, mode uint8, aux uint16, payload int) []byte {
+	return order.AppendUint32(order.AppendUint16(append(b, byte(tag), mode), aux), uint32(payload))
 }
 
 // Parse decodes a head of ItemSize bytes.

@@ -7,7 +7,6 @@ import (
 	"github.com/verbline/verbline/eager"
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
 	"github.com/verbline/verbline/rendezvous"
 )
@@ -48,7 +47,6 @@ type Link struct {
 	registrar registrar
 	transfers transfers
 
-	inlineLimit    int  // This is the longest write that SendAtOnce takes.
 	controlPending bool // A control frame may be due.
 	stalled        bool // Payload is waiting for credit.
 }
@@ -110,7 +108,6 @@ func (l *Link) Attach(conn link.Conn) {
 		return
 	}
 	l.reportFaults()
-	l.inlineLimit = min(l.sends.inline-wire.HeaderSize, conn.EagerLimit)
 	conn.Stream.Out.PinnedSource = (*chunkSource)(l)
 	l.qp.OnFailure(func(err error) { conn.Locked(func() { l.recordFailure(err) }) })
 }

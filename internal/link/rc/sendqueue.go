@@ -52,9 +52,9 @@ type sendQueue struct {
 	batch   []rdma.Send
 	scratch []byte // This holds the batch's inline frames.
 
-	// An inline frame that is posted by itself needs no batch.
+	// A frame that is posted by itself needs no batch.
 	single            [1]rdma.Send
-	singleFrame       [maxInline]byte
+	singleInline      [maxInline]byte
 	singleSignalEvery int
 }
 
@@ -128,20 +128,48 @@ func (q *sendQueue) frame(n int) (mem []byte) {
 	if f.window.Acked() < f.window.Sent() {
 		every = q.depth / 2
 	}
-	if q.unsignalled >= every || f.smallRunShort(q.signalled()) || q.needsOwnCompletion(&send) {
+	if q.unsignalled >= every || q.frameNeedsCompletion(&send) {
 		q.signal()
 	}
 	return mem
 }
 
-// trackSingle gives the single frame an entry, while no batch is being gathered.
-func (q *sendQueue) trackSingle(n int) {
-	q.posted++ // Its entry holds nothing.
+// singleFrame returns the memory for a frame of n bytes that is posted by itself, or nil.
+// The caller fills it, and calls trackSingle.
+func (q *sendQueue) singleFrame(n int) []byte {
 	send := &q.single[0]
-	send.ID, send.Len, send.Flags = q.posted, uint32(n), rdma.Inline
+	send.ID, send.Len, send.Addr, send.Flags = q.posted+1, uint32(n), 0, rdma.Inline
+	if n <= q.inline {
+		return q.singleInline[:n]
+	}
+	return q.singlePinned(send)
+}
+
+func (q *sendQueue) singlePinned(send *rdma.Send) (mem []byte) {
+	f := &q.frames
+	switch n := send.Len; {
+	case n <= frameSize && f.smallFree():
+		mem = f.takeSmall(send)
+	case n > frameSize && n <= rdma.SlotSize:
+		mem = f.takeLarge(send)
+	}
+	if mem == nil {
+		return nil
+	}
+	send.Flags, q.needsCompletion = 0, q.frameNeedsCompletion(send)
+	return mem[:send.Len]
+}
+
+func (q *sendQueue) frameNeedsCompletion(send *rdma.Send) bool {
+	return q.frames.smallRunShort(q.signalled()) || q.needsOwnCompletion(send)
+}
+
+// trackSingle gives the single frame an entry, while no batch is being gathered.
+func (q *sendQueue) trackSingle() {
+	q.posted++ // Its entry holds nothing.
 	q.unsignalled++
 	if q.unsignalled >= q.singleSignalEvery || q.needsCompletion {
-		send.Flags |= rdma.Signalled
+		q.single[0].Flags |= rdma.Signalled
 		q.unsignalled, q.needsCompletion = 0, false
 	}
 }

@@ -50,22 +50,26 @@ func (l *Link) sendFrames() {
 	l.stalled = stalled
 }
 
-// SendAtOnce implements [link.Polled] with an inline send. A short request or reply
-// usually finds its connection idle, and this takes a third of the instructions.
+// SendAtOnce implements [link.Polled]. A request or a reply usually finds its connection
+// idle, and this takes a third of the instructions.
 func (l *Link) SendAtOnce(p []byte) bool {
-	q, out := &l.sends, &l.conn.Stream.Out
-	if len(p) == 0 || len(p) > l.inlineLimit || !out.CanSendAtOnce(len(p)) || l.state != running ||
-		l.controlPending || l.credits.Room() == 0 || !q.hasRoom() || q.needsCompletion {
+	q, out, n := &l.sends, &l.conn.Stream.Out, len(p)
+	if n == 0 || n > l.conn.EagerLimit || wire.HeaderSize+n > l.credits.Room() || !out.CanSendAtOnce(n) ||
+		l.state != running || l.controlPending || !q.hasRoom() || q.needsCompletion {
+		return false
+	}
+	frame := q.singleFrame(wire.HeaderSize + n)
+	if frame == nil {
 		return false
 	}
 	offset := out.Sent()
+	copy(frame[wire.HeaderSize:], p)
 	out.AppendSent(p)
-	l.conn.Counters.Eager.Add(len(p))
+	l.conn.Counters.Eager.Add(n)
 
-	copy(q.singleFrame[wire.HeaderSize:], p)
-	l.seal(q.singleFrame[:], wire.OpData, 0, offset)
-	q.trackSingle(wire.HeaderSize + len(p))
-	if err := l.qp.Post(l.receives.takeBatch(), q.single[:], q.singleFrame[:]); err != nil {
+	l.seal(frame, wire.OpData, 0, offset)
+	q.trackSingle()
+	if err := l.qp.Post(l.receives.takeBatch(), q.single[:], q.singleInline[:]); err != nil {
 		l.fail(err)
 	}
 	l.conn.Due.Mark(due.Tick)
