@@ -14,9 +14,9 @@ import (
 // minDepth is the least depth of either queue that a queue pair can have.
 const minDepth = 4
 
-// Sixteen slots of 16 KiB keep 100 Gb/s busy at a 10 µs round trip; 8 KiB fill half.
-// More would cost ring memory on every idle connection. A rendezvous takes two
-// sends for each receive.
+// Sixteen slots of 16 KiB keep 100 Gb/s busy at a 10 µs round trip. A rendezvous takes two
+// sends for each receive. Deeper queues would cost ring memory on every idle connection, but
+// a queue pair uses what its rings have to spare.
 const (
 	recvDepth = 16
 	sendDepth = 2 * recvDepth
@@ -189,13 +189,14 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 	if err != nil {
 		return queues{}, verbs.QPCaps{}, d.queueError(fmt.Sprintf("create a completion queue of %d entries", entries), err)
 	}
-	ask := want
+	// For the same reason, a receive ring has room for nearly twice as many.
+	ask, receives := want, min(2*want.RecvDepth-1, entries-want.SendDepth, max(d.attr.MaxQPWR, want.RecvDepth))
 	for _, ask.Inline = range inlineSizes {
 		if ask.Inline > want.Inline {
 			continue
 		}
 		var qp verbs.QP
-		qp, err = d.raw.NewQP(cq, ask, tag)
+		qp, err = d.raw.NewQP(cq, verbs.QPCaps{SendDepth: ask.SendDepth, RecvDepth: receives, Inline: ask.Inline}, tag)
 		if errors.Is(err, syscall.EOPNOTSUPP) {
 			break
 		}
@@ -204,7 +205,8 @@ func (d *device) tryDepth(want verbs.QPCaps, tag uint64) (queues, verbs.QPCaps, 
 		}
 		got := qp.Caps()
 		// A send queue that was rounded up needs fewer signalled requests, and so fewer wake-ups.
-		got.SendDepth, got.RecvDepth = min(got.SendDepth, entries-ask.RecvDepth), min(got.RecvDepth, ask.RecvDepth)
+		got.SendDepth = min(got.SendDepth, entries-ask.RecvDepth)
+		got.RecvDepth = min(got.RecvDepth, receives, entries-got.SendDepth)
 		got.Inline = d.usableInline(got.Inline)
 		if min(got.SendDepth, got.RecvDepth) >= minDepth {
 			return queues{cq: cq, qp: qp, caps: got}, ask, nil

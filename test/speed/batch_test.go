@@ -189,7 +189,7 @@ func TestBatchesKeepTheSimulatedLinkFull(t *testing.T) {
 				rig.InBubble(t, profile, rig.Strict, func(b *rig.Bubble) {
 					call := batchLoad(b.Messages(), batch, rig.Scattered(count, size))
 					time.Sleep(50 * time.Millisecond)
-					share, registrations := fillLink(b, count*size, call, func() error { return nil })
+					share, registrations := fillLink(b, link100, count*size, call, func() error { return nil })
 					t.Logf("%.1f%% of the link", 100*share)
 					assert.GreaterOrEqual(t, share, 0.9)
 					assert.Zero(t, registrations)

@@ -32,7 +32,7 @@ func TestSimulatedLinkIsKeptFull(t *testing.T) {
 			t.Run(profile.Name+"/"+name, func(t *testing.T) {
 				rig.InBubble(t, profile, rig.Strict, func(b *rig.Bubble) {
 					send, receive := load.start(b, load.size)
-					share, registrations := fillLink(b, load.size, send, receive)
+					share, registrations := fillLink(b, link100, load.size, send, receive)
 					t.Logf("%.1f%% of the link", 100*share)
 					assert.GreaterOrEqual(t, share, 0.8)
 					assert.Zero(t, registrations)
@@ -42,7 +42,35 @@ func TestSimulatedLinkIsKeptFull(t *testing.T) {
 	}
 }
 
-func fillLink(b *rig.Bubble, size int, send, receive func() error) (share float64, registrations int) {
+// TestFastLinkIsKeptFull is the same on a link that holds twice as much.
+func TestFastLinkIsKeptFull(t *testing.T) {
+	for name, load := range map[string]struct {
+		size  int
+		start func(*rig.Bubble, int) (send, receive func() error)
+		least float64
+	}{
+		"32 KiB writes":             {32 * KiB, linkWrites, 0.9},
+		"1 MiB writes":              {MiB, linkWrites, 0.9},
+		"1 MiB messages in buffers": {MiB, linkMessages(true), 0.97},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, simdev.MLX5(), rig.Strict, func(b *rig.Bubble) {
+				send, receive := load.start(b, load.size)
+				share, registrations := fillLink(b, link400, load.size, send, receive)
+				t.Logf("%.1f%% of the link", 100*share)
+				assert.GreaterOrEqual(t, share, load.least)
+				assert.Zero(t, registrations)
+			})
+		})
+	}
+}
+
+var (
+	link100 = simdev.Link{Latency: 5 * time.Microsecond, BitsPerSecond: 100e9}
+	link400 = simdev.Link{Latency: 2500 * time.Nanosecond, BitsPerSecond: 400e9}
+)
+
+func fillLink(b *rig.Bubble, link simdev.Link, size int, send, receive func() error) (share float64, registrations int) {
 	move := func(bytes int) {
 		repeat := func(f func() error) func() error {
 			return func() error { return rig.InParallel(bytes/size, 1, func(int) error { return f() }) }
@@ -53,7 +81,6 @@ func fillLink(b *rig.Bubble, size int, send, receive func() error) (share float6
 
 	// A registration that sleeps holds a mutex, and whoever waits for that stops the
 	// clock. So they are free until the steady state, which must have none.
-	link := simdev.Link{Latency: 5 * time.Microsecond, BitsPerSecond: 100e9}
 	b.Fabric.SetLink(link)
 	move(32 * MiB) // Each end needs a buffer for every body that can be under way.
 	link.RegisterBase, link.RegisterPerByte = 20*time.Microsecond, 0.06

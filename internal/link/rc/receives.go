@@ -6,7 +6,7 @@ import (
 )
 
 // maxSlots is the most receives that a link posts, if its queue is that deep.
-const maxSlots = 16
+const maxSlots = 32
 
 // A slot is memory for one incoming frame: part of the floor, or a large loan.
 type slot struct {

@@ -122,16 +122,21 @@ func (q *sendQueue) frame(n int) (mem []byte) {
 	q.unsignalled++
 	q.batch = append(q.batch, send)
 
-	// Frames that come singly need little of the queue. In a run of them, a completion
-	// for each half keeps the other half in use meanwhile.
-	every := q.singleSignalEvery
-	if f.window.Acked() < f.window.Sent() {
-		every = q.depth / 2
-	}
-	if q.unsignalled >= every || q.frameNeedsCompletion(&send) {
+	if q.unsignalled >= q.signalEvery() || q.frameNeedsCompletion(&send) {
 		q.signal()
 	}
 	return mem
+}
+
+// signalEvery returns how many frames may share a completion.
+func (q *sendQueue) signalEvery() int {
+	switch f := &q.frames; {
+	case f.large.Len() > q.depth/2:
+		return q.depth / 4 // The queue's depth may be what bounds the bandwidth.
+	case f.window.Acked() < f.window.Sent():
+		return q.depth / 2 // A completion for each half keeps the other in use meanwhile.
+	}
+	return q.singleSignalEvery
 }
 
 // singleFrame returns the memory for a frame of n bytes that is posted by itself, or nil.
