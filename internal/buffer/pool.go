@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/verbline/verbline/internal/card"
 )
 
 const (
@@ -21,7 +23,7 @@ const (
 	// within these bounds, for one to two sweeps.
 	maxIdleBytes  = 256 << 20
 	maxIdleBlocks = 256
-	sweepEvery    = time.Second
+	sweepEvery    = card.LoansIdleFor
 )
 
 // small holds blocks on the heap, by the logarithm of their size.

@@ -78,7 +78,7 @@ func (q *sendQueue) hasRoom() bool { return int(q.posted-q.retired)+2 <= q.depth
 
 // mayBind reports whether there is room for a bind that no frame follows at once.
 // A bind is not signalled, so too many in a row could fill the queue for good.
-func (q *sendQueue) mayBind() bool { return q.ready() && q.unsignalled < q.depth/2 }
+func (q *sendQueue) mayBind() bool { return q.ready() && q.unsignalled < q.singleSignalEvery }
 
 // signalled returns the number of the last request that asked for a completion.
 func (q *sendQueue) signalled() uint64 { return q.posted - uint64(q.unsignalled) }
