@@ -30,7 +30,8 @@ type budget struct {
 	keptPins fifo.List[*Pin] // These are idle too, but must stay.
 	trims    int
 
-	evictable int64 // This much of callerLoans is idle.
+	evictable  int64 // This much of callerLoans is idle.
+	makingRoom bool  // A goroutine is unpinning for the library's loans.
 
 	registering, unpinning int       // This many calls to a device are under way.
 	unpinned               sync.Cond // It is signalled at the end of each of the latter.
@@ -58,21 +59,43 @@ func (b *budget) expectRings(n int64) {
 
 // makeRoom returns how much more may be pinned on an account. While that is less than
 // need it unpins what is idle, and so lets go of b.mu.
+//
+// The library borrows under a connection's lock, and can do without. So if its room would
+// take long to make, that is made in the background for the next borrower.
 func (b *budget) makeRoom(need int64, on account) int64 {
+	if !b.unpinFor(need, on, on == ownLoans) && !b.makingRoom {
+		b.makingRoom = true
+		go func() {
+			b.mu.Lock()
+			defer b.mu.Unlock()
+			b.unpinFor(need, on, false)
+			b.makingRoom = false
+		}()
+	}
+	return b.room(on)
+}
+
+// unpinFor unpins what is idle until an account has room for need bytes, or nothing is left.
+// If it is urgent it stops at a step that would take long, and reports false.
+func (b *budget) unpinFor(need int64, on account, urgent bool) (finished bool) {
 	for b.room(on) < need {
 		if b.dropSlabs(func(s *slab) bool { return s.pool.retire(s, true) }) {
 			continue
 		}
+		// A loan is done without sooner than waited for.
+		worthWaiting := b.unpinning > 0 && (on == floors || on == kept)
 		switch oldest := b.idlePins.Front(); {
+		case oldest == nil && !worthWaiting:
+			return true
+		case urgent && (oldest == nil || oldest.Value.isLong()):
+			return false
 		case oldest != nil:
 			b.dropPins(oldest.Value)
-		case b.unpinning > 0 && (on == floors || on == kept): // A loan is done without sooner than waited for.
-			b.unpinned.Wait()
 		default:
-			return b.room(on)
+			b.unpinned.Wait()
 		}
 	}
-	return b.room(on)
+	return true
 }
 
 // charge counts n bytes that the device will pin by itself.

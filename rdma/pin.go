@@ -46,6 +46,7 @@ type Pin struct {
 	account     account
 	users       int
 	registering chan struct{} // It is closed, and set to nil, once the device has answered.
+	urgent      bool          // It is made for an urgent need, so another such may wait for it.
 	idle        fifo.Node[*Pin]
 	idleSince   int // This was the budget's count of trims.
 }
@@ -83,6 +84,9 @@ func (p *Pin) cost() (n int64) {
 	}
 	return n
 }
+
+// isLong reports whether making or dropping p takes too long to do under a connection's lock.
+func (p *Pin) isLong() bool { return p.size > verbs.MaxQuickBytes }
 
 // register is called without the budget's lock.
 func (p *Pin) register() error {

@@ -44,7 +44,7 @@ func (d *device) pin(m *Memory, n need) (*Pin, error) {
 			return b.register(b.choose(m, d, n), n)
 		case p.registering == nil:
 			return b.use(p), nil
-		case n.urgent && p.size > verbs.MaxQuickBytes:
+		case n.urgent && !p.urgent:
 			return nil, errSlow
 		}
 		registered := p.registering
@@ -101,7 +101,7 @@ func (b *budget) register(p *Pin, n need) (*Pin, error) {
 	if err := b.admit(p, cost, n); err != nil {
 		return nil, err
 	}
-	if n.urgent && p.size > verbs.MaxQuickBytes {
+	if n.urgent && p.isLong() {
 		return nil, errSlow
 	}
 	if !n.private {
@@ -110,7 +110,7 @@ func (b *budget) register(p *Pin, n need) (*Pin, error) {
 		}
 		m.pins[p.pinKey] = p
 	}
-	p.registering = make(chan struct{})
+	p.registering, p.urgent = make(chan struct{}), n.urgent
 	defer func() {
 		close(p.registering)
 		p.registering = nil
@@ -120,7 +120,11 @@ func (b *budget) register(p *Pin, n need) (*Pin, error) {
 	if twin := m.pins[keyFor(p.dev, p.mem, relaxed)]; p.access == 0 && twin != nil && twin.users == 0 {
 		b.dropPins(twin)
 	}
-	if b.makeRoom(cost, p.account) < cost {
+	if !b.unpinFor(cost, p.account, n.urgent) {
+		p.forget()
+		return nil, errSlow
+	}
+	if b.room(p.account) < cost {
 		p.forget()
 		return nil, b.refuseMemory(p.account, cost, n, true)
 	}
