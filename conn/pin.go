@@ -3,6 +3,7 @@ package conn
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/link/rc"
@@ -49,9 +50,11 @@ func (t *Transport) pin(ctx context.Context, part buffer.Part) error {
 		return err
 	}
 	done := make(chan error, 1)
+	var decided atomic.Bool // Whichever is first, the registration or the end of ctx, sets it.
+	commit := func() bool { return ctx.Err() == nil && decided.CompareAndSwap(false, true) }
 	go func() {
 		defer t.busy.Done()
-		err := rc.Mapper{Host: t.side.Host}.Keep(ctx, part, t.cfg.Device)
+		err := rc.Mapper{Host: t.side.Host}.Keep(ctx, part, t.cfg.Device, commit)
 		if err == nil {
 			part.MarkPinned()
 		}
@@ -62,6 +65,9 @@ func (t *Transport) pin(ctx context.Context, part buffer.Part) error {
 	case err := <-done:
 		return err
 	case <-ctx.Done():
-		return ctx.Err()
+		if decided.CompareAndSwap(false, true) {
+			return ctx.Err()
+		}
+		return nil // The memory is pinned, and only the registrations that this replaces are left to drop.
 	}
 }

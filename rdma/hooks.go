@@ -15,12 +15,12 @@ func init() {
 		Pin:           attemptPin,
 		Grant:         attemptGrant,
 		KeyBits:       func(q *QueuePair, m *Memory, n int) int { return q.dev.keyBits(m, n) },
-		Keep: func(ctx context.Context, h *Host, m *Memory, selector string) error {
+		Keep: func(ctx context.Context, h *Host, m *Memory, selector string, commit func() bool) error {
 			sel, err := ParseSelector(selector)
 			if err != nil {
 				return err
 			}
-			return h.keep(ctx, m, sel)
+			return h.keep(ctx, m, sel, commit)
 		},
 		Pressure: func(h *Host) (loans, keys bool) { return h.budget.pressure.now() },
 		Usage: func(h *Host) card.Usage {

@@ -16,8 +16,10 @@ const (
 )
 
 // keep registers all of m with each device that sel matches, and leaves it so until m is
-// closed. It does that for every device or for none, and not if ctx has ended by then.
-func (h *Host) keep(ctx context.Context, m *Memory, sel Selector) error {
+// closed. It does that for every device or for none.
+//
+// Last of all it calls commit, which may refuse once ctx has ended. After a yes it cannot fail.
+func (h *Host) keep(ctx context.Context, m *Memory, sel Selector, commit func() bool) error {
 	var pins []*Pin
 	var failure error
 	err := h.eachPort(sel, func(dev *device, _ Port) bool {
@@ -31,13 +33,13 @@ func (h *Host) keep(ctx context.Context, m *Memory, sel Selector) error {
 	if failure == nil && verbs.IsShortage(err) {
 		failure = err // Any other error means that there is no device to register with.
 	}
-	if failure == nil {
-		failure = ctx.Err()
-	}
 
 	b := &h.budget
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if failure == nil && !commit() {
+		failure = ctx.Err()
+	}
 	if failure == nil && m.checkPinnable(h) == nil {
 		b.markKept(m)
 	}

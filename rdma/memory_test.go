@@ -132,7 +132,7 @@ func writeAroundAGrant(r *rig, kept bool) {
 	const from, n = 100, 5000
 	source, sink := r.mapOn(r.client, n), r.mapOn(r.server, 3*n)
 	if kept {
-		require.NoError(r, r.server.keep(r.Context(), sink, Selector{}))
+		require.NoError(r, r.server.keep(r.Context(), sink, Selector{}, func() bool { return true }))
 	}
 	copy(source.Bytes(), pattern(n))
 	for _, c := range []struct {

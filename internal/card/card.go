@@ -66,7 +66,7 @@ type Hooks[Host, QueuePair, Memory, Pin, Target any] struct {
 	KeyBits func(q *QueuePair, m *Memory, n int) int
 
 	// Keep registers all of m with each device that the selector matches, until m is closed.
-	Keep func(ctx context.Context, h *Host, m *Memory, selector string) error
+	Keep func(ctx context.Context, h *Host, m *Memory, selector string, commit func() bool) error
 
 	// Pressure says what borrowers should give back, because memory has just been refused.
 	Pressure func(h *Host) (loans, keys bool)

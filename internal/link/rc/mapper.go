@@ -28,12 +28,14 @@ func (m Mapper) Adopt(bytes []byte, readOnly bool) buffer.Mapping {
 
 // Keep registers part's mapping with each device that the selector matches, until that is
 // closed. It may take seconds, and looks at ctx only between its calls to a device.
-func (m Mapper) Keep(ctx context.Context, part buffer.Part, selector string) error {
+//
+// It takes effect only if commit says yes, which that must unless ctx has ended.
+func (m Mapper) Keep(ctx context.Context, part buffer.Part, selector string, commit func() bool) error {
 	memory, ok := part.Mapping().(*rdma.Memory)
 	if !ok {
 		return card.ErrGoMemory
 	}
-	return hooks.Keep(ctx, m.Host, memory, selector)
+	return hooks.Keep(ctx, m.Host, memory, selector, commit)
 }
 
 // Usage counts what the budget has been asked.
