@@ -42,7 +42,8 @@ type piece struct {
 func (p *piece) ordered() bool { return p.lane == byRead && !p.op.request.batch }
 
 // issue starts as many pieces as may go now. An operation that must wait keeps its
-// turn, so that a busy lane cannot starve another.
+// turn, so that a busy lane cannot starve another. Only one whose buffer is being
+// registered steps aside, as that can take seconds.
 func (in *Initiator) issue() {
 	for op := in.schedule.next(); op != nil && in.conn.items.CanSend(); op = in.schedule.next() {
 		p := piece{op: op, from: op.next, to: op.next}
@@ -51,7 +52,11 @@ func (in *Initiator) issue() {
 			sent = in.issueToLibrary(&p)
 		}
 		if !sent {
-			return
+			if !onDevice || !op.needsLease() {
+				break
+			}
+			in.schedule.stepAside(op)
+			continue
 		}
 		in.pieces.Push(p)
 		op.pieces++
@@ -63,6 +68,7 @@ func (in *Initiator) issue() {
 			op.notify()
 		}
 	}
+	in.schedule.stepBack()
 }
 
 func (in *Initiator) laneFree(next lane) bool {
@@ -131,7 +137,7 @@ func (in *Initiator) issueOnDevice(p *piece) (sent, onDevice bool) {
 		return false, false
 	}
 	read := r.Verb == wire.Get
-	if !op.leaseAsked && r.Part.Valid() {
+	if op.needsLease() {
 		op.lease, op.leaseAsked = device.Lease(r.Part, r.Size, read)
 		if !op.leaseAsked {
 			return false, true

@@ -155,6 +155,9 @@ func (op *Operation) endLeasedPiece() {
 	}
 }
 
+// needsLease reports whether the device has yet to say if it can use the operation's buffer.
+func (op *Operation) needsLease() bool { return !op.leaseAsked && op.request.Part.Valid() }
+
 // endLease lets go of the registration. A later piece would ask for it again.
 func (op *Operation) endLease() {
 	if op.lease != nil {

@@ -14,6 +14,7 @@ import (
 // barrier, which holds back the operations that start after it.
 type schedule struct {
 	turns fifo.List[*Operation]
+	aside fifo.List[*Operation] // These have given up their turns until stepBack.
 
 	// All of these are in the order of their start.
 	heldReads, heldOthers fifo.List[*Operation]
@@ -33,6 +34,16 @@ func (s *schedule) next() *Operation {
 
 // endTurn follows a piece of an operation that has more.
 func (s *schedule) endTurn(op *Operation) { s.turns.Push(&op.turn) }
+
+// stepAside lets the others pass an operation that cannot go yet. A barrier stays one.
+func (s *schedule) stepAside(op *Operation) { s.aside.Push(&op.turn) }
+
+// stepBack gives turns again to those that have stepped aside.
+func (s *schedule) stepBack() {
+	for s.aside.Front() != nil {
+		s.turns.Push(s.aside.Front())
+	}
+}
 
 // add takes an operation that has pieces to issue, and is newer than the others.
 func (s *schedule) add(op *Operation) {
