@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// haltPatience is how long a link may finish no transfer while a cancelled batch waits for it.
+	// haltPatience is how long a link may show no sign of life while a cancelled batch waits for it.
 	haltPatience = 250 * time.Millisecond
 
 	// That time is counted in steps, so that a process that was paused does not blame the link.
@@ -71,28 +71,20 @@ func (m *Messages) awaitDevice(op *rma.Operation, w *waiter) {
 	step := &deadline{waiter: w}
 	step.set(e, time.Now().Add(haltStep))
 	defer step.clear()
-	for transfers, stalled := e.transfersDone(), time.Duration(0); op.OnDevice() > 0; {
+	for heard, stalled := e.traffic().Heard, time.Duration(0); op.OnDevice() > 0; {
 		e.wait(w)
 		if !step.passed || op.OnDevice() == 0 {
 			continue
 		}
 		stalled += haltStep
-		if now := e.transfersDone(); now != transfers {
-			transfers, stalled = now, 0
+		if now := e.traffic().Heard; now != heard { // Frames count, as the batch may be behind messages.
+			heard, stalled = now, 0
 		}
 		if stalled >= patience && e.running != nil {
 			e.act(e.path.LinkFailed(path.Cause{Err: path.ErrStalled, Authority: path.Local}))
 		}
 		step.set(e, time.Now().Add(haltStep))
 	}
-}
-
-// transfersDone returns how many transfers the active link has finished.
-func (e *Engine) transfersDone() uint64 {
-	if e.running == nil {
-		return 0
-	}
-	return e.running.Counts().Transfers
 }
 
 // replyError returns why a call that waits for the peer must give up, or nil.

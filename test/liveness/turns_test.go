@@ -97,3 +97,24 @@ func TestGetPassesALongGetBufferThatWasGivenUp(t *testing.T) {
 		})
 	}
 }
+
+// The link is healthy, but has bodies to carry before it comes to the batch.
+func TestBatchThatIsCancelledBehindMessagesKeepsTheLink(t *testing.T) {
+	const n = 8 * MiB
+	for _, batch := range rig.Batches {
+		rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+			r := b.Messages()
+			client, server := r.Pair()
+			_, h := r.Expose(server, 64*KiB, rig.MayAll)
+			source, sink, local := r.Kept(r.Client, 1, n), r.Kept(r.Server, 2, n), r.Kept(r.Client, 3, 64*KiB)
+			require.NoError(b, r.Transfer(client, server, source, sink))
+			b.Fabric.SetLink(simdev.Link{Latency: 10 * time.Microsecond, BitsPerSecond: 100e6})
+			moved := rig.Start(func() error { return r.Transfer(client, server, source, sink) })
+			time.Sleep(10 * time.Millisecond)
+
+			require.ErrorIs(b, batch.Call(client, r.Briefly(), h, local, []conn.Segment{{Size: 64 * KiB}}), context.DeadlineExceeded)
+			require.NoError(b, moved())
+			assert.Zero(b, client.Stats().Failovers)
+		})
+	}
+}
