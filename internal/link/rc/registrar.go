@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"errors"
 	"slices"
 	"unsafe"
 
@@ -18,7 +19,17 @@ const (
 
 	// A result waits this many slow ticks for its call, which may have given up.
 	resultTicks = 2
+
+	// maxMessageJobs bounds what receives that give up, or offers that the peer withdraws,
+	// leave pinned. Those that go on need two at most.
+	maxMessageJobs = 4
 )
+
+// errBacklog is a refusal that revoking idle keys would not mend.
+var errBacklog error = &card.Refusal{
+	Kind: card.ErrNeverFits,
+	Err:  errors.New("buffers are still being registered for messages whose receive or send was given up"),
+}
 
 // A registrar registers the application's memory for one link. It has a long registration
 // made in the background, so that the connection's deadlines and Close need not wait.
@@ -83,12 +94,24 @@ func (r *registrar) open(part buffer.Part, g card.Grant) (buffer.Target, error) 
 	if j := r.collect(want); j != nil {
 		return asTarget(j.result().target, j.result().err)
 	}
+	if g.ForMessage && r.messageJobs() >= maxMessageJobs {
+		return nil, errBacklog
+	}
 	attempt := hooks.Grant(r.qp, want.memory, part.Bytes, g)
 	if finish := attempt.Finish; finish != nil {
 		r.start(want, part, func(j *job) { j.target, j.err = finish() })
 		return nil, card.ErrNotYet
 	}
 	return asTarget(attempt.Value, attempt.Err)
+}
+
+func (r *registrar) messageJobs() (n int) {
+	for _, j := range r.jobs {
+		if j.grant.ForMessage {
+			n++
+		}
+	}
+	return n
 }
 
 func asTarget(target *rdma.Target, err error) (buffer.Target, error) {
