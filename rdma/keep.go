@@ -70,7 +70,7 @@ func (d *device) pinToKeep(ctx context.Context, m *Memory) (*Pin, error) {
 // markKept moves m's registrations to the account that it is now on. The same pages are
 // pinned either way. One that is being made stays where it was booked.
 func (b *budget) markKept(m *Memory) {
-	m.kept, m.refused = true, time.Time{}
+	m.kept, m.refused = true, nil
 	for _, p := range m.pins {
 		if p.registering != nil {
 			continue

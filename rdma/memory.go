@@ -19,10 +19,12 @@ type Memory struct {
 	goMemory bool // It belongs to Go's runtime, and must not be pinned.
 
 	// The budget's lock guards these.
-	block   pages.Block // Map has set it, and Close frees it.
-	pins    map[pinKey]*Pin
-	kept    bool      // It stays registered until it is closed.
-	refused time.Time // A device last refused it then; not every kind of mapping can be pinned.
+	block pages.Block // Map has set it, and Close frees it.
+	pins  map[pinKey]*Pin
+	kept  bool // It stays registered until it is closed.
+
+	// Not every kind of mapping can be pinned, so this says when each device last refused it.
+	refused map[*device]time.Time
 }
 
 // Map returns n bytes of new, zeroed pages.
@@ -75,6 +77,14 @@ func (m *Memory) idlePins(match func(*Pin) bool) (idle []*Pin) {
 		}
 	}
 	return idle
+}
+
+// noteRefusal keeps dev from being asked for m again for a while.
+func (m *Memory) noteRefusal(dev *device) {
+	if m.refused == nil {
+		m.refused = map[*device]time.Time{}
+	}
+	m.refused[dev] = time.Now()
 }
 
 // checkPinnable returns why no device of h can ever be given m, or nil.

@@ -136,8 +136,9 @@ func (b *budget) register(p *Pin, n need) (*Pin, error) {
 	}
 	b.book(-cost, p.account)
 	p.forget()
-	if !looksLikeALimit(err) || p.account == kept {
-		m.refused = time.Now() // In the other case the budget shrinks, to the same end.
+	// A failed keep says nothing of smaller needs, and a limit on loans shrinks the budget instead.
+	if !n.keep && (!looksLikeALimit(err) || p.account == kept) {
+		m.noteRefusal(p.dev)
 	}
 	return nil, b.kernelRefused(p.dev.name, cost, p.account, err)
 }
@@ -145,7 +146,7 @@ func (b *budget) register(p *Pin, n need) (*Pin, error) {
 // admit refuses a registration that unpinning what is idle could not make room for.
 func (b *budget) admit(p *Pin, cost int64, n need) error {
 	switch {
-	case !n.keep && time.Since(p.memory.refused) < shrunkFor:
+	case !n.keep && time.Since(p.memory.refused[p.dev]) < shrunkFor:
 		return card.ErrNeverFits
 	case cost > b.mostRoom(p.account):
 		// It could never fit, so nobody is asked to give memory back for it.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"syscall"
 	"testing"
 	"time"
 
@@ -327,5 +328,20 @@ func TestScatteredBlocksAreRegisteredOnce(t *testing.T) {
 func TestDeviceScatteredBlocksAreRegisteredOnce(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		receiveScattered(rig.NewMessageRig(rig.OnDevice(t, device, rig.Strict), true), 0)
+	})
+}
+
+func TestPinThatTheKernelRefusesLeavesSlicesPinnable(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		r := b.Messages()
+		_, server := r.Pair()
+		store := untouched(r, r.Server, 512*MiB)
+		b.Server.Sim.Fail("Register", syscall.ENOMEM, 1)
+		require.ErrorIs(b, b.Server.Pin(r.Ctx, store), syscall.ENOMEM)
+
+		part := store.Slice(0, MiB)
+		w, _ := r.Open(server, part, conn.MayGet)
+		assert.True(b, w.OnDevice())
+		require.NoError(b, part.Release())
 	})
 }

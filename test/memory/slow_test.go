@@ -124,3 +124,20 @@ func TestImpatientReceivesPinLittle(t *testing.T) {
 		})
 	}
 }
+
+func TestRemovalDuringARegistrationLeavesTheMemoryPinnable(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		r := b.Messages()
+		client, server := r.Pair()
+		b.Fabric.SetLink(simdev.Link{RegisterPerByte: 10, QuickBytes: 2 * MiB})
+		time.AfterFunc(10*time.Millisecond, func() { rig.RemoveServerDevice(b) })
+		w, _ := r.Open(server, untouched(r, r.Server, 8*MiB), conn.MayGet)
+		time.Sleep(time.Second)
+		require.False(b, w.OnDevice())
+
+		b.Server.Sim.Restore(b.Server.Device)
+		b.AwaitMessages(true, client, server)
+		time.Sleep(time.Second)
+		assert.True(b, w.OnDevice())
+	})
+}
