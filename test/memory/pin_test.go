@@ -345,3 +345,13 @@ func TestPinThatTheKernelRefusesLeavesSlicesPinnable(t *testing.T) {
 		require.NoError(b, part.Release())
 	})
 }
+
+func TestShortBodyInTheLibrarysBufferIsNoDegradation(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{EagerLimit: 4 * KiB}, func(b *rig.Bubble) {
+		r := b.Messages()
+		client, server := r.Pair()
+		sent := rig.Start(func() error { return client.SendBuffer(r.Ctx, nil, r.Alloc(r.Client, 1, 16*KiB)) })
+		require.NoError(b, errors.Join(r.Expect(server, 1, 16*KiB), sent()))
+		assert.Empty(b, b.Server.Stats().Degraded)
+	})
+}

@@ -44,6 +44,9 @@ func (l *Link) CanOpen() bool { return l.state == running && l.sends.mayBind() }
 
 // OpenForMessage implements [link.RemoteMemory].
 func (l *Link) OpenForMessage(part buffer.Part, size int) (*buffer.Key, error) {
+	if part.Mapping() == nil {
+		return nil, card.ErrGoMemory // As in Register, this is no degradation.
+	}
 	key, fresh, err := l.registrar.keys.ForMessage(part)
 	if err != nil {
 		l.refused(card.Keys, err)
