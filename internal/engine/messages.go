@@ -24,6 +24,10 @@ type Messages struct {
 	offerBy deadline // This is for a peer that takes one offer at a time.
 	offers  queuedOffers
 	ending  ending
+
+	// The last Receive failed after the message that it saw had been withdrawn. Only the
+	// goroutine that receives uses this, so it needs no lock.
+	sawWithdrawn bool
 }
 
 func newMessages(e *Engine, cfg message.Config) *Messages {

@@ -19,8 +19,9 @@ type Chooser func(header []byte, size int) (message.Destination, error)
 // On success the caller gets the reference back, cut to the size. After an error
 // the message is still the next. One goroutine at a time may call Receive.
 func (m *Messages) Receive(ctx context.Context, choose Chooser) (size int, _ buffer.Part, _ error) {
-	for {
+	for withdrawn := false; ; withdrawn = true {
 		header, size, err := m.awaitHeader(ctx)
+		m.sawWithdrawn = withdrawn && err != nil
 		if err != nil {
 			return 0, buffer.Part{}, err
 		}
@@ -112,6 +113,10 @@ func (m *Messages) Discard(ctx context.Context) error {
 	defer e.unlock()
 	if err := m.receiveError(ctx); err != nil {
 		return err
+	}
+	if m.sawWithdrawn {
+		m.sawWithdrawn = false
+		return nil
 	}
 	for shown := receiver.Shown(); ; {
 		if !shown {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync"
 	"syscall"
 
 	"github.com/stretchr/testify/assert"
@@ -19,6 +20,7 @@ import (
 var rpcPromises = []messagePromise{
 	{"headers go with plain calls", headersGoWithPlainCalls},
 	{"Discard drops one message", discardDropsOneMessage},
+	{"Discard spares the message behind one that was withdrawn", discardSparesTheMessageBehind},
 	{"Done tells of the end", doneTellsOfTheEnd},
 	{"a section waits for its own send", sectionWaitsForItsOwnSend},
 	{"Close delivers a run of buffers", closeDeliversARunOfBuffers},
@@ -94,6 +96,32 @@ func discardDropsOneMessage(r *rig.MessageRig) {
 	sent = rig.Start(func() error { return errors.Join(a.Send(r.Ctx, testbed.Bytes(5, 20)), a.Close()) })
 	require.NoError(r, errors.Join(b.Discard(r.Ctx), r.Expect(b, 5, 20), sent()))
 	require.Equal(r, io.EOF, b.Discard(r.Ctx))
+}
+
+// The sender gives up while a receive is waiting for the body, and that receive fails later.
+func discardSparesTheMessageBehind(r *rig.MessageRig) {
+	a, b := r.Pair()
+	ctx, giveUp := context.WithCancel(r.Ctx)
+	source, sink := r.Kept(r.Client, 1, overQuota), make([]byte, overQuota)
+	part := rig.Whole(source)
+	first := rig.Start(func() error { return a.SendBuffer(ctx, nil, part) })
+	withdraw := sync.OnceFunc(func() {
+		giveUp()
+		assert.ErrorIs(r, first(), context.Canceled)
+	})
+	peek(r, b)
+	_, err := b.ReceiveFunc(r.Briefly(), func([]byte, int) []byte {
+		withdraw()
+		return sink
+	})
+	withdraw() // On a slow machine the receive may have ended before it could choose.
+	require.ErrorIs(r, err, context.DeadlineExceeded)
+
+	sent := rig.Start(func() error {
+		return errors.Join(a.Send(r.Ctx, testbed.Bytes(2, 20)), a.Send(r.Ctx), a.Send(r.Ctx, testbed.Bytes(3, 20)))
+	})
+	require.NoError(r, errors.Join(b.Discard(r.Ctx), r.Expect(b, 2, 20)))
+	require.NoError(r, errors.Join(b.Discard(r.Ctx), r.Expect(b, 3, 20), sent(), part.Release()))
 }
 
 func doneTellsOfTheEnd(r *rig.MessageRig) {
