@@ -11,8 +11,9 @@ import (
 )
 
 // Pin registers all of b's allocation now, once for each device that t may use, and keeps
-// it so until the allocation is freed. Its windows and transfers then share that
-// registration, on every connection. b stays the caller's.
+// it so until the allocation is freed. Its transfers then share that registration, on every
+// connection, and so do its windows on a device with memory windows. Elsewhere, as on siw, and
+// for a slice on rxe, a window takes a registration besides. b stays the caller's.
 //
 // The default budget does not bind Pin, and Pin leaves connections what they need. The
 // locked-memory limit and [Config.MaxPinned] do bind it: beyond those the error wraps an
@@ -20,8 +21,8 @@ import (
 //
 // Pinning faults in every page, and takes time; other calls do not wait for it. If ctx
 // ends first, Pin returns its error and the registration is undone. With [TCPOnly] or no
-// device Pin succeeds, and a device that comes later registers the memory at its first use.
-// Go's own memory cannot be pinned.
+// device Pin succeeds. A device that comes later, or comes back, registers what each use
+// needs, under the same limits as Pin. Go's own memory cannot be pinned.
 func (t *Transport) Pin(ctx context.Context, b Buffer) error {
 	switch {
 	case t.isZero():

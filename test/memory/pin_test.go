@@ -133,6 +133,67 @@ func TestPinnedMemoryLetsItsDeviceGoAndComeBack(t *testing.T) {
 	})
 }
 
+// These devices register a window's bytes by themselves, so nothing needs the rest at first.
+func TestReturningDeviceRegistersWhatIsUsed(t *testing.T) {
+	const n = 512 * MiB
+	for _, profile := range []simdev.Profile{simdev.CXGB4(), unboundedWindows()} {
+		rig.InBubble(t, profile, conn.Config{}, func(b *rig.Bubble) {
+			r := b.Messages()
+			store := untouched(r, r.Server, 2*n)
+			require.NoError(b, b.Server.Pin(r.Ctx, store))
+			client, server := r.Pair()
+			half, little := store.Slice(0, n), store.Slice(n, n+MiB)
+			w, _ := r.Open(server, half, rig.MayAll)
+
+			rig.RemoveServerDevice(b)
+			time.Sleep(3 * time.Second)
+			b.Server.Sim.Restore(b.Server.Device)
+			b.AwaitMessages(true, client, server)
+			time.Sleep(time.Second)
+			assert.True(b, w.OnDevice(), "it is still exempt from the budget")
+			assert.InDelta(b, n, b.Server.Sim.Live().Pinned, 16*MiB)
+
+			require.NoError(b, errors.Join(w.Revoke(r.Ctx), r.Transfer(server, client, little, r.Kept(r.Client, 0, MiB))))
+			time.Sleep(2 * time.Minute)
+			assert.InDelta(b, 2*n, b.Server.Sim.Live().Pinned, 16*MiB, "a send has pinned it all again, for good")
+			require.NoError(b, errors.Join(half.Release(), little.Release()))
+		})
+	}
+}
+
+// The limits are those that the guide's section on sizing gives.
+func TestLockLimitMustCoverWindowsThatAreRegisteredApart(t *testing.T) {
+	const n, windows, forConnections = 256 * MiB, 4, 342 * MiB
+	for name, c := range map[string]struct {
+		profile simdev.Profile
+		times   int64
+		enough  bool
+	}{
+		"memory windows":      {simdev.MLX5(), 1, true},
+		"none":                {simdev.CXGB4(), 1, false},
+		"none, and room":      {simdev.CXGB4(), 2, true},
+		"no bounds":           {unboundedWindows(), 1, false},
+		"no bounds, and room": {unboundedWindows(), 2, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, c.profile, conn.Config{}, func(b *rig.Bubble) {
+				b.Server.Sim.SetLockLimit(c.times*windows*n + forConnections)
+				time.Sleep(2 * time.Second) // The budget reads the limit again.
+				r := b.Messages()
+				store := untouched(r, r.Server, windows*n)
+				require.NoError(b, b.Server.Pin(r.Ctx, store))
+				for i := range windows {
+					_, server := r.Pair()
+					part := store.Slice(i*n, (i+1)*n)
+					r.Open(server, part, conn.MayGet)
+					require.NoError(b, part.Release())
+				}
+				assert.Equal(b, c.enough, b.Server.Stats().Total.LibraryWindows == 0)
+			})
+		})
+	}
+}
+
 // In virtual time a wait for a mutex would never end, so this also finds any lock that is held.
 func TestLongRegistrationDelaysNobody(t *testing.T) {
 	const n = 200 * MiB

@@ -65,8 +65,12 @@ func shareAmong(r *rig.MessageRig, clients, size int, pin bool) int64 {
 	return times
 }
 
+// unboundedWindows is a device that, like rxe, does not check the bounds of a memory window.
+func unboundedWindows() simdev.Profile {
+	return rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.IgnoresBounds = true })
+}
+
 func TestOneMappingIsPinnedOnceForAllClients(t *testing.T) {
-	softRoCE := rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.IgnoresBounds = true })
 	for name, c := range map[string]struct {
 		profile simdev.Profile
 		cfg     conn.Config
@@ -78,7 +82,7 @@ func TestOneMappingIsPinnedOnceForAllClients(t *testing.T) {
 		"pinned":                     {simdev.MLX5(), conn.Config{}, 64 * MiB, true, 1},
 		"pinned beyond the budget":   {simdev.MLX5(), conn.Config{}, 512 * MiB, true, 1},
 		"within MaxPinned":           {simdev.MLX5(), conn.Config{MaxPinned: 512 * MiB}, 256 * MiB, false, 1},
-		"windows without bounds":     {softRoCE, conn.Config{}, 64 * MiB, false, 1},
+		"windows without bounds":     {unboundedWindows(), conn.Config{}, 64 * MiB, false, 1},
 		"no windows, with ShareKeys": {simdev.CXGB4(), conn.Config{ShareKeys: true}, 64 * MiB, false, 1},
 		"no windows":                 {simdev.CXGB4(), conn.Config{}, 16 * MiB, false, 8},
 		"no windows, pinned":         {simdev.CXGB4(), conn.Config{}, 64 * MiB, true, 1 + 8},
