@@ -59,7 +59,8 @@ func (d *device) pinToKeep(ctx context.Context, m *Memory) (*Pin, error) {
 		if err := ctx.Err(); err != nil {
 			return nil, err
 		}
-		p, err := d.pin(m, need{keep: true, explain: true, again: try%(keepRetries/2) != 0})
+		press := try%int(pressedFor/keepRetryEvery) == 0 // The last refusal's pressure has run out.
+		p, err := d.pin(m, need{keep: true, explain: true, again: !press})
 		if !errors.Is(err, card.ErrNoRoom) || try == keepRetries {
 			return p, err
 		}
@@ -75,7 +76,7 @@ func (b *budget) markKept(m *Memory) {
 		if p.registering != nil {
 			continue
 		}
-		b.use(p)
+		b.use(p) // It leaves its idle list, and comes back to the one that it now belongs on.
 		b.book(-p.cost(), p.account)
 		p.account = kept
 		b.book(p.cost(), kept)

@@ -136,7 +136,8 @@ func (b *budget) register(p *Pin, n need) (*Pin, error) {
 	}
 	b.book(-cost, p.account)
 	p.forget()
-	// A failed keep says nothing of smaller needs, and a limit on loans shrinks the budget instead.
+	// Host.keep asks for all the memory, so its failure says nothing of a part. A limit that
+	// a loan has met shrinks the budget instead.
 	if !n.keep && (!looksLikeALimit(err) || p.account == kept) {
 		m.noteRefusal(p.dev)
 	}

@@ -118,6 +118,7 @@ func (m *Messages) Discard(ctx context.Context) error {
 		m.sawWithdrawn = false
 		return nil
 	}
+	// A message that is withdrawn does not count, unless it is the one that was shown.
 	for shown := receiver.Shown(); ; {
 		if !shown {
 			if _, _, err := m.nextHeader(ctx); err != nil {

@@ -63,8 +63,8 @@ type Offers struct {
 	owed    int    // This counts the bytes of the open offers that are committed.
 	answers int    // This counts the answers in the present run.
 	runEnd  uint64 // A run lasts until this offset has been acknowledged with no offer open.
-	events  uint64
-	overdue bool
+	events  uint64 // Unanswered gives this as since.
+	overdue bool   // Overdue has been called, and nothing has been answered since.
 }
 
 // Unanswered reports whether an offer awaits the peer. If so, since changes with each

@@ -54,10 +54,10 @@ type places struct {
 	filling  *place
 	spare    []*place
 
-	hasAnswered bool
-	forced      int // This counts the bytes that the peer has forced on this side.
+	hasAnswered bool // Only then may the peer's Close force bodies on this side.
+	forced      int  // This counts the bytes that the peer has forced on this side.
 
-	ahead, aheadBytes int
+	ahead, aheadBytes int  // These count the places that were found before their Receive.
 	run               int  // This many bodies in a row have had no buffer of the application's.
 	misjudged         bool // One that was placed ahead turned out to have one, and was copied.
 }
@@ -250,7 +250,7 @@ func (q *places) decline(p *place) {
 // giveUp makes the slice of a Receive that has given up its caller's again.
 func (q *places) giveUp(p *place) {
 	switch {
-	case p.room == nil || p.held.Valid():
+	case p.room == nil || p.held.Valid(): // The body is not going to that slice.
 	case q.receiver.closed:
 		p.room = nil
 	default:
