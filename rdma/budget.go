@@ -170,7 +170,21 @@ func (b *budget) trim(all bool) (again bool) {
 	for all && b.unpinning > 0 {
 		b.unpinned.Wait()
 	}
-	return b.idleSlabs.Load() > 0 || b.idlePins.Front() != nil
+	return b.idleSlabs.Load() > 0 || b.idlePins.Front() != nil || b.keptPins.Front() != nil
+}
+
+// holdsIdlePins reports whether dev has a registration that nobody uses.
+func (b *budget) holdsIdlePins(dev *device) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, n := range [...]*fifo.Node[*Pin]{b.keptPins.Front(), b.idlePins.Front()} {
+		for ; n != nil; n = n.Next() {
+			if n.Value.dev == dev {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // pressedFor is how long borrowers are asked to give memory back after a refusal.

@@ -95,6 +95,12 @@ func (d *device) unwatch(tag uint64) {
 	delete(d.watchers, tag)
 }
 
+func (d *device) isWatched() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.watchers) > 0
+}
+
 func (d *device) removedError() error {
 	return &OpError{Op: "use the device", Device: d.name, Err: ErrDeviceRemoved, Hint: "see the kernel's log"}
 }

@@ -196,6 +196,28 @@ func (h *Host) removed(name string) {
 	}
 }
 
+// noticeRemovals retires the devices that are no longer listed, and that idle registrations
+// would keep open. Some drivers tell of a removal only through the ids of connections.
+func (h *Host) noticeRemovals() {
+	h.mu.Lock()
+	devices := slices.Clone(h.devices)
+	h.mu.Unlock()
+	devices = slices.DeleteFunc(devices, func(dev *device) bool { return dev.isWatched() || !h.budget.holdsIdlePins(dev) })
+	if len(devices) == 0 {
+		return
+	}
+	driver, _ := h.load() // It has opened a device by now.
+	names, err := driver.Devices()
+	if err != nil {
+		return // The next tidy asks again.
+	}
+	for _, dev := range devices {
+		if !slices.Contains(names, dev.name) {
+			dev.remove()
+		}
+	}
+}
+
 // Trim gives back at once all that is pinned or open and not in use. A Host does
 // this by itself within a few seconds.
 func (h *Host) Trim() {
@@ -210,6 +232,7 @@ func (h *Host) scheduleTidy() {
 	if !h.tidyDue.Load() && h.tidyDue.CompareAndSwap(false, true) {
 		time.AfterFunc(tidyEvery, func() {
 			h.tidyDue.Store(false)
+			h.noticeRemovals()
 			h.tidy(false)
 		})
 	}

@@ -183,7 +183,7 @@ func (b *budget) release(p *Pin) {
 	b.beginIdling(p)
 	if p.access&remoteRights != 0 {
 		b.dropPins(p) // Its key is what peers hold.
-	} else if !p.isKept() || p.dev.gone.Load() {
+	} else {
 		p.dev.noteUnused()
 	}
 }

@@ -416,3 +416,29 @@ func TestShortBodyInTheLibrarysBufferIsNoDegradation(t *testing.T) {
 		assert.Empty(b, b.Server.Stats().Degraded)
 	})
 }
+
+// Like rxe and siw, this device tells only its connections and listeners that it is being removed.
+func TestRegistrationsAloneLetTheirDeviceGo(t *testing.T) {
+	silent := rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.RemovalIsFatal = false })
+	for name, register := range map[string]func(*rig.MessageRig, conn.Buffer){
+		"pinned": func(r *rig.MessageRig, store conn.Buffer) { require.NoError(r, r.Client.Pin(r.Ctx, store)) },
+		"idle": func(r *rig.MessageRig, store conn.Buffer) {
+			client, server := r.Pair()
+			leaveRegistered(r, client, store)
+			require.NoError(r, errors.Join(client.Close(), server.Close()))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, silent, conn.Config{}, func(b *rig.Bubble) {
+				r := b.Messages()
+				register(r, untouched(r, r.Client, 4*MiB))
+				time.Sleep(10 * time.Second)
+				require.GreaterOrEqual(b, b.Client.Sim.Live().Pinned, int64(4*MiB))
+
+				rig.RemoveClientDevice(b)
+				time.Sleep(2 * time.Second)
+				assert.Zero(b, b.Client.Sim.Live())
+			})
+		})
+	}
+}
