@@ -3,6 +3,7 @@ package conn
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/buffer"
 	"github.com/verbline/verbline/internal/link/rc"
@@ -10,8 +11,9 @@ import (
 )
 
 // Pin registers all of b's allocation now, once for each device that t may use, and keeps
-// it so until the allocation is freed. Its windows and transfers then share that
-// registration, on every connection. b stays the caller's.
+// it so until the allocation is freed. Its transfers then share that registration, on every
+// connection, and so do its windows on a device with memory windows. Elsewhere, as on siw, and
+// for a slice on rxe, a window takes a registration besides. b stays the caller's.
 //
 // The default budget does not bind Pin, and Pin leaves connections what they need. The
 // locked-memory limit and [Config.MaxPinned] do bind it: beyond those the error wraps an
@@ -19,8 +21,8 @@ import (
 //
 // Pinning faults in every page, and takes time; other calls do not wait for it. If ctx
 // ends first, Pin returns its error and the registration is undone. With [TCPOnly] or no
-// device Pin succeeds, and a device that comes later registers the memory at its first use.
-// Go's own memory cannot be pinned.
+// device Pin succeeds. A device that comes later, or comes back, registers what each use
+// needs, under the same limits as Pin. Go's own memory cannot be pinned.
 func (t *Transport) Pin(ctx context.Context, b Buffer) error {
 	switch {
 	case t.isZero():
@@ -49,9 +51,11 @@ func (t *Transport) pin(ctx context.Context, part buffer.Part) error {
 		return err
 	}
 	done := make(chan error, 1)
+	var decided atomic.Bool // Whichever is first, the registration or the end of ctx, sets it.
+	commit := func() bool { return ctx.Err() == nil && decided.CompareAndSwap(false, true) }
 	go func() {
 		defer t.busy.Done()
-		err := rc.Mapper{Host: t.side.Host}.Keep(ctx, part, t.cfg.Device)
+		err := rc.Mapper{Host: t.side.Host}.Keep(ctx, part, t.cfg.Device, commit)
 		if err == nil {
 			part.MarkPinned()
 		}
@@ -62,6 +66,9 @@ func (t *Transport) pin(ctx context.Context, part buffer.Part) error {
 	case err := <-done:
 		return err
 	case <-ctx.Done():
-		return ctx.Err()
+		if decided.CompareAndSwap(false, true) {
+			return ctx.Err()
+		}
+		return nil // The memory is pinned, and only the registrations that this replaces are left to drop.
 	}
 }

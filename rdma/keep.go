@@ -16,8 +16,10 @@ const (
 )
 
 // keep registers all of m with each device that sel matches, and leaves it so until m is
-// closed. It does that for every device or for none, and not if ctx has ended by then.
-func (h *Host) keep(ctx context.Context, m *Memory, sel Selector) error {
+// closed. It does that for every device or for none.
+//
+// Last of all it calls commit, which may refuse once ctx has ended. After a yes it cannot fail.
+func (h *Host) keep(ctx context.Context, m *Memory, sel Selector, commit func() bool) error {
 	var pins []*Pin
 	var failure error
 	err := h.eachPort(sel, func(dev *device, _ Port) bool {
@@ -31,13 +33,13 @@ func (h *Host) keep(ctx context.Context, m *Memory, sel Selector) error {
 	if failure == nil && verbs.IsShortage(err) {
 		failure = err // Any other error means that there is no device to register with.
 	}
-	if failure == nil {
-		failure = ctx.Err()
-	}
 
 	b := &h.budget
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if failure == nil && !commit() {
+		failure = ctx.Err()
+	}
 	if failure == nil && m.checkPinnable(h) == nil {
 		b.markKept(m)
 	}
@@ -57,7 +59,8 @@ func (d *device) pinToKeep(ctx context.Context, m *Memory) (*Pin, error) {
 		if err := ctx.Err(); err != nil {
 			return nil, err
 		}
-		p, err := d.pin(m, need{keep: true, explain: true, again: try%(keepRetries/2) != 0})
+		press := try%int(pressedFor/keepRetryEvery) == 0 // The last refusal's pressure has run out.
+		p, err := d.pin(m, need{keep: true, explain: true, again: !press})
 		if !errors.Is(err, card.ErrNoRoom) || try == keepRetries {
 			return p, err
 		}
@@ -68,12 +71,12 @@ func (d *device) pinToKeep(ctx context.Context, m *Memory) (*Pin, error) {
 // markKept moves m's registrations to the account that it is now on. The same pages are
 // pinned either way. One that is being made stays where it was booked.
 func (b *budget) markKept(m *Memory) {
-	m.kept, m.refused = true, time.Time{}
+	m.kept, m.refused = true, nil
 	for _, p := range m.pins {
 		if p.registering != nil {
 			continue
 		}
-		b.use(p)
+		b.use(p) // It leaves its idle list, and comes back to the one that it now belongs on.
 		b.book(-p.cost(), p.account)
 		p.account = kept
 		b.book(p.cost(), kept)

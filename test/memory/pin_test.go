@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"syscall"
 	"testing"
 	"time"
 
@@ -130,6 +131,67 @@ func TestPinnedMemoryLetsItsDeviceGoAndComeBack(t *testing.T) {
 		assert.True(b, w.OnDevice(), "it is still exempt from the budget")
 		require.NoError(b, putAndGet(r.Ctx, client, h, 0))
 	})
+}
+
+// These devices register a window's bytes by themselves, so nothing needs the rest at first.
+func TestReturningDeviceRegistersWhatIsUsed(t *testing.T) {
+	const n = 512 * MiB
+	for _, profile := range []simdev.Profile{simdev.CXGB4(), unboundedWindows()} {
+		rig.InBubble(t, profile, conn.Config{}, func(b *rig.Bubble) {
+			r := b.Messages()
+			store := untouched(r, r.Server, 2*n)
+			require.NoError(b, b.Server.Pin(r.Ctx, store))
+			client, server := r.Pair()
+			half, little := store.Slice(0, n), store.Slice(n, n+MiB)
+			w, _ := r.Open(server, half, rig.MayAll)
+
+			rig.RemoveServerDevice(b)
+			time.Sleep(3 * time.Second)
+			b.Server.Sim.Restore(b.Server.Device)
+			b.AwaitMessages(true, client, server)
+			time.Sleep(time.Second)
+			assert.True(b, w.OnDevice(), "it is still exempt from the budget")
+			assert.InDelta(b, n, b.Server.Sim.Live().Pinned, 16*MiB)
+
+			require.NoError(b, errors.Join(w.Revoke(r.Ctx), r.Transfer(server, client, little, r.Kept(r.Client, 0, MiB))))
+			time.Sleep(2 * time.Minute)
+			assert.InDelta(b, 2*n, b.Server.Sim.Live().Pinned, 16*MiB, "a send has pinned it all again, for good")
+			require.NoError(b, errors.Join(half.Release(), little.Release()))
+		})
+	}
+}
+
+// The limits are those that the guide's section on sizing gives.
+func TestLockLimitMustCoverWindowsThatAreRegisteredApart(t *testing.T) {
+	const n, windows, forConnections = 256 * MiB, 4, 342 * MiB
+	for name, c := range map[string]struct {
+		profile simdev.Profile
+		times   int64
+		enough  bool
+	}{
+		"memory windows":      {simdev.MLX5(), 1, true},
+		"none":                {simdev.CXGB4(), 1, false},
+		"none, and room":      {simdev.CXGB4(), 2, true},
+		"no bounds":           {unboundedWindows(), 1, false},
+		"no bounds, and room": {unboundedWindows(), 2, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, c.profile, conn.Config{}, func(b *rig.Bubble) {
+				b.Server.Sim.SetLockLimit(c.times*windows*n + forConnections)
+				time.Sleep(2 * time.Second) // The budget reads the limit again.
+				r := b.Messages()
+				store := untouched(r, r.Server, windows*n)
+				require.NoError(b, b.Server.Pin(r.Ctx, store))
+				for i := range windows {
+					_, server := r.Pair()
+					part := store.Slice(i*n, (i+1)*n)
+					r.Open(server, part, conn.MayGet)
+					require.NoError(b, part.Release())
+				}
+				assert.Equal(b, c.enough, b.Server.Stats().Total.LibraryWindows == 0)
+			})
+		})
+	}
 }
 
 // In virtual time a wait for a mutex would never end, so this also finds any lock that is held.
@@ -328,4 +390,55 @@ func TestDeviceScatteredBlocksAreRegisteredOnce(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		receiveScattered(rig.NewMessageRig(rig.OnDevice(t, device, rig.Strict), true), 0)
 	})
+}
+
+func TestPinThatTheKernelRefusesLeavesSlicesPinnable(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{}, func(b *rig.Bubble) {
+		r := b.Messages()
+		_, server := r.Pair()
+		store := untouched(r, r.Server, 512*MiB)
+		b.Server.Sim.Fail("Register", syscall.ENOMEM, 1)
+		require.ErrorIs(b, b.Server.Pin(r.Ctx, store), syscall.ENOMEM)
+
+		part := store.Slice(0, MiB)
+		w, _ := r.Open(server, part, conn.MayGet)
+		assert.True(b, w.OnDevice())
+		require.NoError(b, part.Release())
+	})
+}
+
+func TestShortBodyInTheLibrarysBufferIsNoDegradation(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), conn.Config{EagerLimit: 4 * KiB}, func(b *rig.Bubble) {
+		r := b.Messages()
+		client, server := r.Pair()
+		sent := rig.Start(func() error { return client.SendBuffer(r.Ctx, nil, r.Alloc(r.Client, 1, 16*KiB)) })
+		require.NoError(b, errors.Join(r.Expect(server, 1, 16*KiB), sent()))
+		assert.Empty(b, b.Server.Stats().Degraded)
+	})
+}
+
+// Like rxe and siw, this device tells only its connections and listeners that it is being removed.
+func TestRegistrationsAloneLetTheirDeviceGo(t *testing.T) {
+	silent := rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.RemovalIsFatal = false })
+	for name, register := range map[string]func(*rig.MessageRig, conn.Buffer){
+		"pinned": func(r *rig.MessageRig, store conn.Buffer) { require.NoError(r, r.Client.Pin(r.Ctx, store)) },
+		"idle": func(r *rig.MessageRig, store conn.Buffer) {
+			client, server := r.Pair()
+			leaveRegistered(r, client, store)
+			require.NoError(r, errors.Join(client.Close(), server.Close()))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, silent, conn.Config{}, func(b *rig.Bubble) {
+				r := b.Messages()
+				register(r, untouched(r, r.Client, 4*MiB))
+				time.Sleep(10 * time.Second)
+				require.GreaterOrEqual(b, b.Client.Sim.Live().Pinned, int64(4*MiB))
+
+				rig.RemoveClientDevice(b)
+				time.Sleep(2 * time.Second)
+				assert.Zero(b, b.Client.Sim.Live())
+			})
+		})
+	}
 }
