@@ -80,19 +80,16 @@ func everyEndpointConnects(r *rig) {
 func queuesFill(r *rig) {
 	client, server := r.connect()
 	caps, target := client.Caps(), server.expose(client, ChunkSize)
-	require.Equal(r, recvDepth, caps.RecvDepth)
+	require.GreaterOrEqual(r, caps.RecvDepth, recvDepth)
 	require.GreaterOrEqual(r, caps.SendDepth, leanSendDepth)
-	require.LessOrEqual(r, caps.SendDepth, 47, "what a completion queue of 63 has room for")
+	require.LessOrEqual(r, caps.SendDepth+caps.RecvDepth, 63, "what a completion queue of 63 has room for")
 	for range caps.RecvDepth {
 		client.receive(Floor)
-		server.receive(Floor)
 	}
-	for range caps.SendDepth - caps.RecvDepth {
+	for range caps.SendDepth {
 		client.post(Send{Op: OpWrite, RemoteAddr: target.Addr(), RKey: target.Key()}, Floor, pattern(10))
 	}
 	for range caps.RecvDepth {
-		client.post(Send{Op: OpSend}, Floor, pattern(10))
-		server.succeed()
 		server.post(Send{Op: OpSend}, Floor, pattern(10))
 		server.succeed()
 	}

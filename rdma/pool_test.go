@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/verbline/verbline/internal/card"
+
 	"github.com/verbline/verbline/internal/pages"
 )
 
@@ -58,7 +60,7 @@ func TestWarmPoolNeitherRegistersNorAllocates(t *testing.T) {
 			b.Release()
 		}))
 		for range 10 {
-			time.Sleep(tidyEvery / 2)
+			time.Sleep(card.LoansIdleFor - tidyEvery)
 			e.borrow(Chunk).Release()
 		}
 		assert.Equal(r, 1, r.clientSim.Count("Register"))
@@ -66,7 +68,7 @@ func TestWarmPoolNeitherRegistersNorAllocates(t *testing.T) {
 }
 
 func TestIdleSlabsAreUnpinned(t *testing.T) {
-	for _, trim := range []func(*Host){(*Host).Trim, func(*Host) { time.Sleep(3 * tidyEvery) }} {
+	for _, trim := range []func(*Host){(*Host).Trim, func(*Host) { time.Sleep(card.LoansIdleFor + 3*tidyEvery) }} {
 		onQIB(t, func(r *rig) {
 			e := r.mustLone()
 			kept := e.borrow(Chunk)
@@ -82,6 +84,16 @@ func TestIdleSlabsAreUnpinned(t *testing.T) {
 			assert.Equal(r, "kept", string(kept.Bytes()[:4]))
 		})
 	}
+}
+
+func TestSlabsGoSoonAfterTheLastQueuePair(t *testing.T) {
+	onQIB(t, func(r *rig) {
+		e := r.mustLone()
+		e.borrow(Chunk).Release()
+		e.close()
+		time.Sleep(3 * tidyEvery)
+		assert.Zero(r, r.clientSim.Live().Pinned)
+	})
 }
 
 func TestBufferOutlivesItsQueuePair(t *testing.T) {

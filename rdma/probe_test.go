@@ -29,11 +29,11 @@ func TestQueuesStepDownToWhatTheDeviceGrants(t *testing.T) {
 	}{
 		"a low maximum":             {func(p *simdev.Profile) { p.MaxQPWR = 10 }, Caps{SendDepth: 10, RecvDepth: 10, Inline: 48}},
 		"a low maximum for CQs":     {func(p *simdev.Profile) { p.MaxCQE = 16 }, Caps{SendDepth: 8, RecvDepth: 8, Inline: 48}},
-		"less than it reports":      {func(p *simdev.Profile) { p.GrantedQPWR = 20 }, Caps{SendDepth: 16, RecvDepth: 8, Inline: 48}},
+		"less than it reports":      {func(p *simdev.Profile) { p.GrantedQPWR = 20 }, Caps{SendDepth: 16, RecvDepth: 15, Inline: 48}},
 		"a CQ that is refused":      {func(p *simdev.Profile) { p.GrantedCQE = 8 }, Caps{SendDepth: 4, RecvDepth: 4, Inline: 48}},
 		"a ring with room to spare": {func(p *simdev.Profile) { p.Rings = simdev.IRDMA().Rings }, Caps{SendDepth: 47, RecvDepth: 16, Inline: 48}},
-		"no inline data":            {func(p *simdev.Profile) { p.Inline = 0 }, Caps{SendDepth: 32, RecvDepth: 16}},
-		"one budget for both":       {func(p *simdev.Profile) { p.SharedBudget, p.MaxQPWR = true, 32 }, Caps{SendDepth: 32, RecvDepth: 16}},
+		"no inline data":            {func(p *simdev.Profile) { p.Inline = 0 }, Caps{SendDepth: 32, RecvDepth: 31}},
+		"one budget for both":       {func(p *simdev.Profile) { p.SharedBudget, p.MaxQPWR = true, 32 }, Caps{SendDepth: 32, RecvDepth: 31}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := simdev.IRDMA()

@@ -135,7 +135,7 @@ func (p *player) do(s step) {
 		_ = p.engine.Close()
 		require.LessOrEqual(p, time.Since(began), 10*time.Second)
 	case wait:
-		p.settle(time.Duration(s[2]) * 10 * time.Millisecond)
+		p.settle(time.Duration(s[1]%8+1) * time.Duration(s[2]) * 10 * time.Millisecond)
 	case breakPath:
 		p.fabric.BreakAfter(int(s[2] % 8))
 	case rejoin:
@@ -167,7 +167,7 @@ var (
 	}
 	borrowing = []step{
 		frameStep(wire.OpAnnounce, 255), frameStep(wire.OpWritten, 255), {appRead, 0, 99}, frameStep(wire.OpWritten, 200),
-		{wait, 0, 200}, frameStep(wire.OpReturn, 0), fin,
+		{wait, 7, 200}, frameStep(wire.OpReturn, 0), fin,
 	}
 	lending = []step{
 		{appWrite, 0, 200}, frameStep(wire.OpTarget, 0), frameStep(wire.OpVacated, 0), frameStep(wire.OpRecall, 0),

@@ -15,7 +15,8 @@ const maxAtOnce = 2<<10 + wire.ItemSize
 // takes the item, call [Sender.SentAtOnce].
 func (s *Sender) Gather(m *Outgoing, body [][]byte) []byte {
 	n := len(m.Header) + m.Size
-	if wire.ItemSize+n > maxAtOnce || m.Part.Valid() || s.state != idle || fixedCost+n > s.room() {
+	if wire.ItemSize+n > maxAtOnce || m.Part.Valid() || s.state != idle || fixedCost+n > s.room() ||
+		s.receiver.roomWorthTelling() {
 		return nil
 	}
 	item := wire.AppendHead(s.gathered[:0], wire.Whole, 0, uint16(len(m.Header)), n)

@@ -74,6 +74,16 @@ func (r *Receiver) free(n int) {
 	}
 }
 
+// roomWorthTelling reports whether a message that is going anyway should carry word of the
+// quota. That spares a later frame of its own, which would wake the peer.
+func (r *Receiver) roomWorthTelling() bool { return r.freed-r.told >= quota/16 }
+
+// tellRoom is for such a message, which is large if it goes by rendezvous.
+func (r *Receiver) tellRoom(large bool) {
+	r.told = r.freed
+	r.conn.Writer.begin(wire.Item{Tag: wire.Room, Args: [wire.MaxArgs]uint64{r.told}}, large)
+}
+
 // SendRoom tells the peer how much of the quota has been freed. Saying the same again
 // has no effect, so it also serves to put a frame on the link.
 func (r *Receiver) SendRoom() {

@@ -64,6 +64,7 @@ type shared struct {
 func New(s *stream.Stream, work *due.Set, cfg Config) *Conn {
 	c := &Conn{shared: shared{Config: cfg, Writer: Writer{s}, stream: s, due: work}}
 	c.Sender.conn, c.Receiver.conn = &c.shared, &c.shared
+	c.Sender.receiver = &c.Receiver
 	c.Sender.Offers.sender, c.Receiver.places.receiver = &c.Sender, &c.Receiver
 	c.Parser = Parser{stream: s, sender: &c.Sender, receiver: &c.Receiver}
 	s.Consumer = &c.Parser

@@ -63,9 +63,10 @@ const (
 type Sender struct {
 	Offers Offers
 
-	conn  *shared
-	state sendState
-	ended bool // The application has sent its last message.
+	conn     *shared
+	receiver *Receiver
+	state    sendState
+	ended    bool // The application has sent its last message.
 
 	spent, regained uint64 // These count bytes of the peer's quota.
 
@@ -160,6 +161,9 @@ func (s *Sender) sendWhole(m *Outgoing, body [][]byte) SendStatus {
 	n, large := len(m.Header)+m.Size, m.Size > s.conn.EagerLimit
 	if !s.spend(fixedCost + n) {
 		return Blocked
+	}
+	if s.receiver.roomWorthTelling() {
+		s.receiver.tellRoom(large)
 	}
 	s.conn.Writer.begin(wire.Item{Tag: wire.Whole, Aux: uint16(len(m.Header)), Payload: n}, large)
 	s.conn.stream.Out.Append(m.Header, large)

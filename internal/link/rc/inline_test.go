@@ -18,10 +18,13 @@ func TestInlineFramesAreAsLongAsTheDeviceAndTheSmallestSlotAllow(t *testing.T) {
 		t.Run(fmt.Sprint(frame), func(t *testing.T) {
 			simulate(t, profile, func(t *testing.T, a, b *end) {
 				longest := pattern(frame - wire.HeaderSize)
-				assert.False(t, a.SendAtOnce(pattern(len(longest)+1)))
 				require.True(t, a.SendAtOnce(longest))
+				assert.Zero(t, a.sends.frames.small.Len())
 				b.poll()
 				b.wantRead(longest)
+
+				a.SendAtOnce(pattern(len(longest) + 1))
+				assert.Equal(t, min(frameSize-frame, 1), a.sends.frames.small.Len(), "a longer one needs pinned memory, or a larger slot")
 			})
 		})
 	}

@@ -31,6 +31,9 @@ type loans struct {
 	staging  *rdma.Target
 	waiting  uint64 // The peer's announcement said that it has this many bytes.
 
+	untold     int  // This much of staging has been written since the peer last heard of its room.
+	moreComing bool // The peer's last write to staging had more behind it.
+
 	used            bool // The peer has used a loan since the last slow tick.
 	idleTicks       int
 	recallDue       bool
@@ -46,13 +49,20 @@ func (lo *loans) announced(waiting uint64) error {
 }
 
 // written returns the n bytes that the peer has just added to staging.
-func (lo *loans) written(n uint64) ([]byte, error) {
+func (lo *loans) written(n uint64, more bool) ([]byte, error) {
 	at, err := lo.receiver.Written(n)
 	if err != nil {
 		return nil, err
 	}
-	lo.used = true
+	lo.used, lo.moreComing = true, more
+	lo.untold += int(n)
 	return lo.staging.Bytes()[at:][:n], nil
+}
+
+// vacatedDue reports whether to tell the peer of its room. That wakes it, so one that
+// has nothing waiting is left alone while half of staging is still its own.
+func (lo *loans) vacatedDue() bool {
+	return lo.receiver.VacatedDue() && (lo.moreComing || lo.untold > len(lo.staging.Bytes())/2)
 }
 
 func (lo *loans) recallSent() {
@@ -71,7 +81,7 @@ func (lo *loans) returned() error {
 func (lo *loans) closeStaging() {
 	if lo.staging != nil {
 		lo.staging.Close()
-		lo.staging, lo.stagingRecalled = nil, false
+		lo.staging, lo.stagingRecalled, lo.untold = nil, false, 0
 	}
 }
 

@@ -138,7 +138,7 @@ func TestBindsCannotFillTheSendQueue(t *testing.T) {
 		for ; binds < maxRequests && b.CanOpen(); binds++ {
 			defer b.windowKey(part).Done()
 		}
-		assert.Equal(t, b.sends.depth/2, binds)
+		assert.Equal(t, b.sends.depth-4, binds)
 		b.deliverAll([]byte("keys"))
 		assert.True(t, b.CanOpen())
 	})

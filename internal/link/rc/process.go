@@ -131,7 +131,7 @@ func (l *Link) frameArrived(sl *slot, size int) (payload []byte, err error) {
 	}
 	placed := 0
 	if h.Op != wire.OpData {
-		payload, placed, err = l.controlArrived(h.Op, payload)
+		payload, placed, err = l.controlArrived(&h, payload)
 		if err != nil {
 			return nil, err
 		}
@@ -153,8 +153,8 @@ func (l *Link) frameArrived(sl *slot, size int) (payload []byte, err error) {
 
 // controlArrived takes in a frame other than OpData. It returns the bytes that the
 // WRITE before it added to the stream: those in staging, or the number in their place.
-func (l *Link) controlArrived(op wire.Op, body []byte) (staged []byte, placed int, err error) {
-	switch op {
+func (l *Link) controlArrived(h *wire.Header, body []byte) (staged []byte, placed int, err error) {
+	switch h.Op {
 	case wire.OpAnnounce:
 		l.controlPending = true
 		err = l.loans.announced(wire.Count(body))
@@ -163,7 +163,7 @@ func (l *Link) controlArrived(op wire.Op, body []byte) (staged []byte, placed in
 		err = l.sender.Answered(rendezvous.Target{Addr: addr, Key: key, Size: size})
 		l.conn.Due.Mark(due.WakeWriter) // If that declines, it need not wait for a pinned chunk.
 	case wire.OpWritten:
-		staged, err = l.loans.written(wire.Count(body))
+		staged, err = l.loans.written(wire.Count(body), h.Flags.Has(wire.MoreWaiting))
 		l.arrivals.inStaging = err == nil
 	case wire.OpPlaced:
 		placed = int(min(wire.Count(body), math.MaxInt32)) // No item is that long.

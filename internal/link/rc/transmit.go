@@ -144,7 +144,8 @@ func (l *Link) draftControl() draft {
 	case l.loans.recallDue:
 		l.loans.recallSent()
 		return l.sends.draft(wire.OpRecall, nil)
-	case receiver.VacatedDue():
+	case l.loans.vacatedDue():
+		l.loans.untold = 0
 		return l.sends.draftCount(wire.OpVacated, receiver.Vacated())
 	case l.sends.frames.returnDue:
 		l.sends.frames.returnDue, l.sends.needsCompletion = false, true

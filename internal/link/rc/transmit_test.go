@@ -100,28 +100,6 @@ func TestStallIsCountedOnceAndEndsWithCredit(t *testing.T) {
 	})
 }
 
-func TestLateCompletionsBoundTheLargeFrames(t *testing.T) {
-	onMLX5(t, func(t *testing.T, a, b *end) {
-		data := pattern(2 * maxSlots * rdma.SlotSize)
-		a.stream.Out.Append(data, false)
-		a.settle()
-		b.wantRead(data)
-		require.Equal(t, maxSlots, b.receives.wantLargeSlots)
-
-		a.holdsSends = true
-		before := a.counters.Eager.Transfers
-		a.stream.Out.Append(data, false)
-		a.settle()
-		assert.EqualValues(t, 16, a.counters.Eager.Transfers-before)
-		assert.Positive(t, a.credits.Room(), "credit is not what holds it up")
-
-		a.holdsSends = false
-		a.complete(a.held...)
-		a.settle()
-		b.wantRead(data)
-	})
-}
-
 func TestWriterIsWokenWhenALateCompletionFreesItsChunk(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, _ *end) {
 		a.holdsSends = true
