@@ -7,6 +7,9 @@
 // A side begins on a small ring. When that is too small it passes a large one over the
 // socket, and it returns to the small one when it has been quiet for a while.
 //
+// Only the poller touches the mappings without the engine's lock. The engine releases the link
+// under that lock, once the poller has left for good, so nothing can touch one that is gone.
+//
 // What is in a ring outlives its writer, so the link is [link.Durable]. It never fails over.
 //
 // # Ordering

@@ -11,7 +11,7 @@ import (
 // A Link is one end of a pair of rings.
 type Link struct {
 	conn       link.Conn
-	own, peers *status
+	own, peers *status // These lie in the first segments of out and in.
 
 	socket socket
 	file   *os.File // It owns the socket, and lets a goroutine wait for that in the netpoller.
@@ -22,7 +22,7 @@ type Link struct {
 	stopped bool
 	rungFor uint64 // The peer has been woken from the nap with this number.
 
-	// These belong to whoever has the role of poller.
+	// These belong to the poller while there is one, and otherwise the engine's lock guards them.
 	in      reader
 	sleeper sleeper
 
@@ -35,6 +35,7 @@ var _ link.Durable = (*Link)(nil)
 func newLink(s socket, own, peers segment) (*Link, error) {
 	l := &Link{own: statusOf(own), peers: statusOf(peers), socket: s, file: os.NewFile(uintptr(s), "shared memory's socket")}
 	l.out.cursor, l.in.cursor, l.in.file = newCursor(own), newCursor(peers), -1
+	spare.addLinks(1)
 	l.sleeper.look = l.lookBeforeSleeping
 	var err error
 	l.raw, err = l.file.SyscallConn()
@@ -71,8 +72,9 @@ func (*Link) Disconnect() bool { return true }
 
 // Destroy implements [link.Polled].
 func (l *Link) Destroy() {
-	_ = l.file.Close() // What has been sent stays in the peer's socket.
+	l.socket.dropWith(func() { _ = l.file.Close() })
 	dropFile(l.in.file)
+	spare.addLinks(-1)
 }
 
 // Release implements [link.Polled]. The engine has no poller by now and holds its lock, so

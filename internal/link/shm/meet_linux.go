@@ -24,17 +24,24 @@ type Meeting struct {
 	// The listener gives these to the dialler.
 	Name, Token [SecretSize]byte
 
-	socket socket
-	own    segment
+	listener, socket socket // Each is -1 while there is none.
+	own              segment
+}
+
+func newStreamSocket() (socket, error) {
+	if err := checkUnclosed(); err != nil {
+		return -1, err
+	}
+	return newSocket(unix.SOCK_STREAM)
 }
 
 // Invite listens under a random name.
 func Invite() (*Meeting, error) {
-	s, err := newSocket(unix.SOCK_STREAM)
+	s, err := newStreamSocket()
 	if err != nil {
 		return nil, err
 	}
-	m := &Meeting{socket: s}
+	m := &Meeting{listener: s, socket: -1}
 	_, _ = rand.Read(m.Name[:]) // It never fails.
 	_, _ = rand.Read(m.Token[:])
 	err = unix.Bind(int(s), m.address())
@@ -42,7 +49,7 @@ func Invite() (*Meeting, error) {
 		err = unix.Listen(int(s), backlog)
 	}
 	if err != nil {
-		m.Close()
+		s.close()
 		return nil, systemError("listen on an abstract socket", err)
 	}
 	return m, nil
@@ -53,11 +60,12 @@ func (m *Meeting) address() *unix.SockaddrUnix { return abstract(hex.EncodeToStr
 
 // Visit connects to the listener, and leaves the token and this side's ring there.
 func Visit(name, token [SecretSize]byte) (*Meeting, error) {
-	s, err := newSocket(unix.SOCK_STREAM)
+	s, err := newStreamSocket()
 	if err != nil {
 		return nil, err
 	}
-	m := &Meeting{Name: name, Token: token, socket: s}
+	s.keepUrgentData()
+	m := &Meeting{Name: name, Token: token, listener: -1, socket: s}
 	switch err = unix.Connect(int(s), m.address()); {
 	case errors.Is(err, unix.ECONNREFUSED):
 		err = ErrElsewhere
@@ -88,18 +96,15 @@ var errNoToken = errors.New("the peer did not bring the token and its ring")
 // takePeers maps the ring that has come on s with the token.
 func (m *Meeting) takePeers(s socket) (segment, error) {
 	token, fd, err := s.receive(new(receipt))
-	if err != nil {
-		return segment{}, err
-	}
-	if fd < 0 || subtle.ConstantTimeCompare(token, m.Token[:]) != 1 {
-		dropFile(fd)
-		return segment{}, errNoToken
-	}
-	peers, err := takeSegment(fd, firstSize)
+	defer dropFile(fd)
 	switch {
 	case errors.Is(err, ErrShortage):
-		closeFile(fd)
-	case err != nil && !errors.Is(err, ErrUnavailable):
+		return segment{}, err
+	case fd < 0 || subtle.ConstantTimeCompare(token, m.Token[:]) != 1:
+		return segment{}, errNoToken
+	}
+	peers, err := mapSegment(fd, firstSize)
+	if err != nil && !errors.Is(err, ErrShortage) && !errors.Is(err, ErrUnavailable) {
 		err = fmt.Errorf("the peer sent %w", err)
 	}
 	return peers, err
@@ -108,19 +113,19 @@ func (m *Meeting) takePeers(s socket) (segment, error) {
 // Admit finds the dialler among the visitors, and gives it this side's ring.
 func (m *Meeting) Admit() (link.Polled, error) {
 	for range backlog + 1 {
-		fd, _, err := unix.Accept4(int(m.socket), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-		if errors.Is(err, unix.EAGAIN) {
+		visitor, err := m.listener.accept()
+		if errors.Is(err, errNoVisitor) {
 			break
 		} else if err != nil {
-			return nil, systemError("accept", err)
+			return nil, err
 		}
-		peers, err := m.takePeers(socket(fd))
+		peers, err := m.takePeers(visitor)
 		if errors.Is(err, errNoToken) {
-			closeFile(fd)
+			visitor.drop()
 			continue
 		}
-		m.socket.close()
-		m.socket = socket(fd)
+		m.socket = visitor
+		m.stopListening()
 		if err == nil {
 			err = m.passOwn()
 		}
@@ -151,9 +156,19 @@ func (m *Meeting) link(peers segment) (link.Polled, error) {
 	return l, nil
 }
 
+func (m *Meeting) stopListening() {
+	if m.listener >= 0 {
+		m.listener.dropListener()
+		m.listener = -1
+	}
+}
+
 // Close frees whatever no link has taken over.
 func (m *Meeting) Close() {
-	m.socket.close()
-	m.socket = -1
+	m.stopListening()
+	if m.socket >= 0 {
+		m.socket.drop()
+		m.socket = -1
+	}
 	m.own.free()
 }

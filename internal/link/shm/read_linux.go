@@ -40,11 +40,14 @@ func (l *Link) Process(readWaiting bool) {
 // Drain implements [link.Polled].
 func (l *Link) Drain() { l.takeFrames(mostInRings, false) }
 
+// takeFrames delivers frames until they have taken most bytes of the rings. If mayLeave is
+// set, it also stops at one that a waiting Read has no room for.
 func (l *Link) takeFrames(most uint64, mayLeave bool) {
 	r, s := &l.in, l.conn.Stream
 	if r.offence != nil {
 		s.ProtocolError(r.offence)
 	}
+	r.starved = false
 	for until := r.passed + most; !s.End.Violated(); {
 		if len(r.left) > 0 {
 			r.left = s.Deliver(r.left, mayLeave)
@@ -91,12 +94,14 @@ func (l *Link) takeData(h head) error {
 // follow takes a frame that says where the next one is.
 func (l *Link) follow(k kind) error {
 	r := &l.in
-	r.starved = false
 	switch onLarge := r.large.bytes != nil; {
 	case k == wrap:
 		r.advance(r.toEnd())
 	case k == grow && !onLarge:
 		err := l.mapLarge()
+		if errors.Is(err, errNoDescriptor) {
+			err = spare.lendTo(l.mapLarge)
+		}
 		r.starved = errors.Is(err, ErrShortage)
 		if !r.starved {
 			return err
@@ -122,8 +127,9 @@ func (l *Link) mapLarge() (err error) {
 	case r.file < 0:
 		return errors.New("word of a ring, but not the ring")
 	}
-	r.large, err = takeSegment(r.file, largeSize)
+	r.large, err = mapSegment(r.file, largeSize)
 	if !errors.Is(err, ErrShortage) {
+		dropFile(r.file)
 		r.file = -1
 	}
 	if err == nil {
@@ -132,6 +138,7 @@ func (l *Link) mapLarge() (err error) {
 	return err
 }
 
+// publishConsumed lets the peer use again what has been read, and wakes it if it waits for that.
 func (l *Link) publishConsumed() {
 	l.in.published = l.in.passed
 	l.own.consumed.Store(l.in.passed)

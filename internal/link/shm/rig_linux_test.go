@@ -97,6 +97,10 @@ type rogue struct {
 
 func newRogue(tb testing.TB, messages bool) *rogue {
 	leavesNothing(tb)
+	return startRogue(tb, messages)
+}
+
+func startRogue(tb testing.TB, messages bool) *rogue {
 	victims, own := newLinks(tb)
 	tb.Cleanup(own.Discard)
 	dialled, accepted := testbed.Sockets(0)

@@ -19,6 +19,25 @@ func newSocket(kind int) (socket, error) {
 	return socket(fd), nil
 }
 
+var errNoVisitor = errors.New("nobody has connected")
+
+func (s socket) accept() (socket, error) {
+	fd, _, err := unix.Accept4(int(s), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+		return -1, errNoVisitor
+	case err != nil:
+		return -1, systemError("accept", err)
+	}
+	socket(fd).keepUrgentData()
+	return socket(fd), nil
+}
+
+// keepUrgentData stops a read from discarding such data, and closing its files unseen.
+func (s socket) keepUrgentData() {
+	_ = unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_OOBINLINE, 1) // Every socket has that option.
+}
+
 // abstract returns an address that is in no file system, and is gone once its socket is.
 func abstract(name string) *unix.SockaddrUnix { return &unix.SockaddrUnix{Name: "@verbline/" + name} }
 
@@ -31,15 +50,22 @@ func (s socket) ring() {
 	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(&bellByte)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
 }
 
+var (
+	errPeerGone     = fmt.Errorf("the peer has closed its Unix socket: %w", unix.EPIPE)
+	errNoDescriptor = fmt.Errorf("%w: the process has no descriptor left for the peer's ring, or may not receive one", ErrShortage)
+	errSeveralFiles = errors.New("several files at once")
+)
+
 // pass sends a few bytes with a file.
 func (s socket) pass(p []byte, fd int) error {
-	if err := unix.Sendmsg(int(s), p, unix.UnixRights(fd), nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL); err != nil {
+	switch err := unix.Sendmsg(int(s), p, unix.UnixRights(fd), nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL); {
+	case errors.Is(err, unix.EPIPE), errors.Is(err, unix.ECONNRESET):
+		return errPeerGone
+	case err != nil:
 		return systemError("sendmsg", err)
 	}
 	return nil
 }
-
-var errNoDescriptor = fmt.Errorf("%w: the process has no descriptor left for the peer's ring, or may not receive one", ErrShortage)
 
 // A receipt is the memory that receive needs, so that it allocates none.
 type receipt struct {
@@ -53,40 +79,29 @@ type receipt struct {
 }
 
 // receive takes some bytes, or none if there are none, and the file that came with them or -1.
-// If the process has no descriptor to spare, both stay in the socket.
+// After an error they all stay in the socket.
+//
+// It peeks before it reads, since a read closes every file for which it has no descriptor.
+// That would lose a ring, and could block as [dropFile] never does.
 func (s socket) receive(r *receipt) (p []byte, fd int, err error) {
 	r.vector.Base, r.header = &r.bytes[0], unix.Msghdr{Iov: &r.vector, Iovlen: 1, Control: (*byte)(unsafe.Pointer(&r.control))}
 	r.vector.SetLen(len(r.bytes))
-	r.header.SetControllen(unix.CmsgLen(4)) // The kernel drops any further files.
+	r.header.SetControllen(unix.CmsgLen(4)) // That is room for one file.
 	n, _, errno := unix.Syscall(unix.SYS_RECVMSG, uintptr(s), uintptr(unsafe.Pointer(&r.header)), unix.MSG_DONTWAIT|unix.MSG_PEEK|unix.MSG_CMSG_CLOEXEC)
+	if errno != 0 || n == 0 {
+		return nil, -1, nil // The connection's own socket tells of a peer that has gone.
+	}
 	fd = -1
-	switch {
-	case errno != 0 || n == 0: // The connection's own socket tells of a peer that has gone.
-		return nil, -1, nil
-	case int(r.header.Controllen) >= unix.CmsgLen(4) && r.control.Level == unix.SOL_SOCKET && r.control.Type == unix.SCM_RIGHTS:
+	if int(r.header.Controllen) >= unix.CmsgLen(4) && r.control.Level == unix.SOL_SOCKET && r.control.Type == unix.SCM_RIGHTS {
 		fd = int(r.control.fd)
-	case r.header.Flags&unix.MSG_CTRUNC != 0:
+	}
+	switch hasMoreFiles := r.header.Flags&unix.MSG_CTRUNC != 0; {
+	case hasMoreFiles && fd < 0:
 		return nil, -1, errNoDescriptor
+	case hasMoreFiles:
+		dropFile(fd)
+		return nil, -1, errSeveralFiles
 	}
 	_, _ = unix.Read(int(s), r.bytes[:n]) // These are the bytes that were just seen.
 	return r.bytes[:n], fd, nil
-}
-
-// takeSegment maps a file from the peer, and closes it unless the error is a shortage.
-func takeSegment(fd, size int) (segment, error) {
-	s, err := mapSegment(fd, size)
-	switch {
-	case err == nil:
-		closeFile(fd)
-	case !errors.Is(err, ErrShortage):
-		dropFile(fd)
-	}
-	return s, err
-}
-
-// dropFile closes a file of unknown kind, which could block for as long as the peer likes.
-func dropFile(fd int) {
-	if fd >= 0 {
-		go closeFile(fd)
-	}
 }

@@ -91,6 +91,9 @@ func (l *Link) emptySocket() error {
 	for range maxReceives {
 		p, fd, err := l.socket.receive(&l.sleeper.receipt)
 		switch {
+		case errors.Is(err, errSeveralFiles):
+			r.offence = err
+			return nil
 		case fd >= 0 && r.file >= 0:
 			dropFile(fd)
 			r.offence = errors.New("a second ring before the first was used")

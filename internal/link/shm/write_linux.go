@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 
@@ -102,11 +103,13 @@ func (l *Link) reserve(waiting int) (payload int, ok bool) {
 		}
 		l.loadConsumed()
 		least, room := frameSize(min(payload, wholePayload)), w.room()
+		roomHere, roomAtStart := min(room, w.toEnd()), room-w.toEnd()
 		switch {
 		case payload > 0 && frameSize(payload) > room && l.tryToGrow():
-		case least <= min(room, w.toEnd()):
-			return min(payload, min(room, w.toEnd())-headerSize), true
-		case least <= room-w.toEnd():
+			continue
+		case least <= roomHere:
+			return min(payload, roomHere-headerSize), true
+		case least <= roomAtStart:
 			frame, h := w.header(), newHead(w.number, wrap, 0, 0)
 			w.advance(w.toEnd())
 			w.publish(frame, h)
@@ -160,7 +163,7 @@ func (l *Link) tryToGrow() bool {
 	if err != nil {
 		large.free()
 		w.refused = true
-		if l.conn.Degraded != nil {
+		if l.conn.Degraded != nil && !errors.Is(err, errPeerGone) {
 			l.conn.Degraded(card.LargeRings, err)
 		}
 		return false
@@ -170,6 +173,7 @@ func (l *Link) tryToGrow() bool {
 	return true
 }
 
+// moveTo publishes a frame of kind k, which leads to the start of an empty ring.
 func (l *Link) moveTo(ring []byte, k kind) {
 	w := &l.out
 	frame, h := w.header(), newHead(w.number, k, 0, 0)
