@@ -78,9 +78,7 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 	}
 
 	a := arrival{t: t, socket: socket, messages: messages, seat: seatOf(ctx), opening: opening, futile: servesPlain && t.neverRDMA() && !t.mayShareWith(socket)}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return a.shake(ctx, cancel) })
+	outcome, err := closeOnCancel(ctx, socket, func() (handshake.Outcome, error) { return a.shake(ctx) })
 
 	switch {
 	case err != nil:
@@ -94,8 +92,8 @@ func (t *Transport) handshakeAsListener(ctx context.Context, socket net.Conn, me
 	return t.newWatchingConn(socket, a.opening.Taken, a.futile)
 }
 
-// shake exchanges the listener's handshake lines, up to the verdicts. cancel ends ctx.
-func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, error) {
+// shake exchanges the listener's handshake lines, up to the verdicts.
+func (a *arrival) shake(ctx context.Context) (handshake.Outcome, error) {
 	a.silentSince = a.seat.takenAt
 	call := handshake.CallOn(a.socket, a.messages)
 	err := a.awaitGreeting(call.Remote.Addr())
@@ -131,7 +129,14 @@ func (a *arrival) shake(ctx context.Context, cancel func()) (handshake.Outcome, 
 	overloaded := greetedAfter >= slowHello || hello.Later != nil && hello.Later.Code == string(handshake.Overload)
 	defer a.t.storms.helloArrived(call.Remote.Addr(), overloaded)()
 	_ = a.socket.SetDeadline(time.Now().Add(handshakeLimit(hello.Terms))) // On a closed socket the next call fails too.
-	defer a.seat.idleAfter(patience, withoutVerdict, cancel)()
+
+	// An eviction fails only the steps that are still to come. After the last the dial may have returned.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer a.seat.idleAfter(patience, withoutVerdict, func() {
+		_ = a.socket.SetDeadline(time.Now())
+		cancel()
+	})()
 	return a.t.side.Answer(ctx, &handshake.Socket{Conn: a.socket}, hello, call)
 }
 

@@ -123,15 +123,9 @@ func (d *dial) run(ctx context.Context) (net.Conn, error) {
 
 	n := d.newNegotiation(ctx, unable)
 	if needsSign {
-		socket, err := d.connect(ctx)
-		if err != nil {
-			return nil, err
-		}
-		if unshared := t.side.SeekSign(handshake.CallOn(socket, false)); unshared != nil {
-			return d.establish(agreement{socket: socket, plain: unable, unshared: unshared})
-		}
-		n.greet(socket)
-	} else if err := n.open(ctx); err != nil {
+		return d.runIfSigned(ctx, n, unable)
+	}
+	if err := n.open(ctx); err != nil {
 		return nil, err
 	}
 	return d.await(ctx, n)

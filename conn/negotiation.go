@@ -78,8 +78,12 @@ func (d *dial) newNegotiation(ctx context.Context, unable *handshake.Refusal) *n
 	return n
 }
 
-// open connects a socket, and sends the hello.
+// open connects a socket in its turn, and sends the hello.
 func (n *negotiation) open(ctx context.Context) error {
+	return n.inTurn(ctx, func() error { return n.connectAnd(ctx, n.greet) })
+}
+
+func (n *negotiation) inTurn(ctx context.Context, connectAndGreet func() error) error {
 	crowd := n.t.greeting.Join(n.address)
 	defer n.t.greeting.Leave(n.address)
 	inStorm := crowd.Size() > stormDials
@@ -88,11 +92,14 @@ func (n *negotiation) open(ctx context.Context) error {
 	if (inStorm || crowd.Size() > stormDials) && n.postponement == nil && !n.t.side.Strict {
 		n.postponement, n.stormOver = handshake.ErrManyDials, crowd.Gone()
 	}
+	return connectAndGreet()
+}
 
+func (n *negotiation) connectAnd(ctx context.Context, greet func(net.Conn)) error {
 	began := time.Now()
 	socket, err := n.connect(ctx)
 	if err == nil {
-		n.greet(socket)
+		greet(socket)
 		n.helloWasLate = time.Since(began) > helloLateAfter
 	}
 	return err
@@ -113,7 +120,9 @@ func (n *negotiation) start(ctx context.Context) {
 	n.done = make(chan agreement, 1)
 	n.t.workers.Go(func() {
 		defer n.cancel()
-		n.awaitCalm(ctx, n.rdmaTimeout) // Only a dial that has yet to connect can still fail.
+		if !n.t.side.MayShare(n.call) { // Otherwise the listener is keeping a seat for our next line.
+			n.awaitCalm(ctx, n.rdmaTimeout) // Only a dial that has yet to connect can still fail.
+		}
 		n.done <- n.run(ctx)
 	})
 }

@@ -1,7 +1,9 @@
 package conn
 
 import (
+	"context"
 	"net"
+	"net/netip"
 
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/link/shm"
@@ -21,6 +23,36 @@ func (t *Transport) sharesMemory() bool { return t.side.Features.Has(wire.Shared
 // mayShareWith reports whether the peer of socket could get shared memory.
 func (t *Transport) mayShareWith(socket net.Conn) bool {
 	return t.sharesMemory() && t.side.MayShare(handshake.CallOn(socket, false))
+}
+
+// runIfSigned is the dial of a stream that can never have RDMA, as unable says. It sends a hello
+// only if the listener has a sign. A dial to another host sends none, and so waits for no turn.
+func (d *dial) runIfSigned(ctx context.Context, n *negotiation, unable *handshake.Refusal) (net.Conn, error) {
+	bare := agreement{plain: unable}
+	open := func() error {
+		return n.connectAnd(ctx, func(socket net.Conn) {
+			bare.socket, bare.unshared = socket, d.t.side.SeekSign(handshake.CallOn(socket, false))
+			if bare.unshared == nil {
+				n.greet(socket)
+			}
+		})
+	}
+	if _, known := d.t.servers.lastAnswer(d.address); known || namesThisHost(d.address) {
+		bare.err = n.inTurn(ctx, open)
+	} else {
+		bare.err = open()
+	}
+	if bare.err != nil || bare.unshared != nil {
+		return d.establish(bare)
+	}
+	return d.await(ctx, n)
+}
+
+// namesThisHost reports whether address is local, as far as can be told without a resolver.
+func namesThisHost(address string) bool {
+	host, _, _ := net.SplitHostPort(address) // A bad address fails the dial itself.
+	ip, err := netip.ParseAddr(host)
+	return host == "" || host == "localhost" || err == nil && shm.CheckLocal(netip.Addr{}, ip.Unmap()) == nil
 }
 
 // noteUnshared counts a connection that has no shared memory, and returns its
