@@ -36,6 +36,20 @@ func TestInteropWithSeveralPorts(t *testing.T) {
 	})
 }
 
+// Release 1 has no shared memory, and ignores both the variable and the proposal.
+func TestInteropWithSharedMemorySwitchedOn(t *testing.T) {
+	t.Setenv("VERBLINE_SHARED_MEMORY", "1")
+	eachLink(t, func(t *testing.T, link testbed.GuestLink) {
+		eachPairing(t, func(t *testing.T, p pairing) {
+			flags := "-mode auto -device " + link.Device
+			both := p.connect(t, link.Addr(1).String(), flags, flags)
+			both.roundsUntil(t, "every connection is on RDMA", func(c status.Conn) bool { return c.RDMA })
+			both.roundOnRDMA(t, link.Device)
+			both.close(t)
+		})
+	})
+}
+
 // The handshake differs with the end that declines RDMA.
 func TestInteropOnTCP(t *testing.T) {
 	for _, modes := range []struct{ dialler, listener string }{{"tcp", "tcp"}, {"auto", "tcp"}, {"tcp", "auto"}} {
