@@ -69,6 +69,18 @@ var services = map[string]service{
 		go func() { _ = http.Serve(l, http.HandlerFunc(rig.ServePath)) }()
 		return l.Addr(), nil
 	},
+	"echo messages": func(t *conn.Transport, _ []string) (net.Addr, error) {
+		l, err := t.ListenMessages("tcp", "127.0.0.1:0")
+		if err != nil {
+			return nil, err
+		}
+		go func() {
+			for c, err := l.Accept(); err == nil; c, err = l.Accept() {
+				go echoMessages(c)
+			}
+		}()
+		return l.Addr(), nil
+	},
 	"die after messages": oneMessageConn(func(_ *conn.Transport, c *conn.MessageConn) (err error) {
 		for _, n := range lastMessages {
 			err = errors.Join(err, c.Send(context.Background(), testbed.Bytes(n, n)))
@@ -92,6 +104,17 @@ var services = map[string]service{
 		_, _ = c.Receive(context.Background()) // It lasts until the client has gone.
 		return w.Revoke(context.Background())
 	}),
+}
+
+func echoMessages(c *conn.MessageConn) {
+	defer c.Close()
+	ctx, p := context.Background(), make([]byte, MiB)
+	for {
+		n, err := c.ReceiveInto(ctx, p)
+		if err != nil || c.Send(ctx, p[:n]) != nil {
+			return
+		}
+	}
 }
 
 var lastMessages = []int{1, 100, 5 * KiB, 600 * KiB, 40 * KiB, 40 * KiB, 7}

@@ -97,8 +97,7 @@ func TestAPeerMayDieRightAfterClose(t *testing.T) {
 func TestCloseDoesNotWaitForAFrozenPeer(t *testing.T) {
 	n := startNeighbour(t, "count", "")
 	c := n.dial()
-	require.NoError(t, n.Signal(syscall.SIGSTOP))
-	testbed.Eventually(t, "the peer has stopped", func() bool { return strings.Contains(procFile(t, n.Pid, "stat"), ") T ") })
+	n.freeze()
 	require.NoError(t, testbed.Send(c, 1, 250*KiB, 1000))
 	require.NoError(t, c.Close())
 	require.NoError(t, n.client.Close())
@@ -106,6 +105,59 @@ func TestCloseDoesNotWaitForAFrozenPeer(t *testing.T) {
 
 	require.NoError(t, n.Signal(syscall.SIGCONT))
 	assert.Equal(t, fmt.Sprint(250*KiB, " <nil>"), n.Line())
+}
+
+func (n *neighbour) freeze() {
+	require.NoError(n.t, n.Signal(syscall.SIGSTOP))
+	testbed.Eventually(n.t, "the peer has stopped", func() bool { return strings.Contains(procFile(n.t, n.Pid, "stat"), ") T ") })
+}
+
+// The engine starts without a link, and what it holds by then must come before what goes straight into the ring.
+func TestMessagesOutlastAListenerThatWasFrozenAtTheDial(t *testing.T) {
+	n := startNeighbour(t, "echo messages", "")
+	n.dialMessages()
+	n.freeze()
+	hurried, cancel := context.WithTimeout(t.Context(), 400*time.Millisecond)
+	defer cancel()
+	c, err := n.client.DialMessages(hurried, "tcp", n.address)
+	require.NoError(t, err)
+	sizes := []int{1, 20 * KiB, 100, 30 * KiB, 7}
+	for i, size := range sizes {
+		if i == 2 {
+			require.NoError(t, n.Signal(syscall.SIGCONT))
+		}
+		require.NoError(t, c.Send(t.Context(), testbed.Bytes(size, size)))
+	}
+	p := make([]byte, MiB)
+	for _, size := range sizes {
+		got, err := c.ReceiveInto(t.Context(), p)
+		require.NoError(t, err)
+		require.NoError(t, rig.CheckBytes(p[:got], size, size))
+	}
+	requireShared(t, c.Info())
+}
+
+func TestAPeerThatIsKilledWhileFrozenEndsEveryCall(t *testing.T) {
+	n := startNeighbour(t, "echo messages", "")
+	defer leavesNothing(t)()
+	c := n.dialMessages()
+	defer c.Close()
+	n.freeze()
+	send := rig.Start(func() error {
+		for p := make([]byte, 30*KiB); ; {
+			if err := c.Send(t.Context(), p); err != nil {
+				return err
+			}
+		}
+	})
+	receive := rig.Start(func() error {
+		_, err := c.ReceiveInto(t.Context(), nil)
+		return err
+	})
+	testbed.Eventually(t, "a large ring is in use", func() bool { return c.Stats().SharedMemory.Bytes > 100*KiB })
+	require.NoError(t, n.Kill())
+	assert.ErrorIs(t, send(), syscall.ECONNRESET)
+	assert.ErrorIs(t, receive(), syscall.ECONNRESET)
 }
 
 func procFile(t *testing.T, pid int, name string) string {
