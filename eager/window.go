@@ -21,6 +21,7 @@ type Window struct {
 
 	read, received     uint64
 	size               uint64
+	step               uint64 // A report is due for this many bytes.
 	toldAck, toldLimit uint64 // The last report that was sent had these.
 	ackBy              uint64 // A report is due while toldAck is below this.
 }
@@ -28,7 +29,7 @@ type Window struct {
 // NewWindow returns a stream's state at offset 0, given the size of this side's
 // byte window and of the peer's.
 func NewWindow(size, peerSize int) Window {
-	return Window{size: uint64(size), toldLimit: uint64(size), limit: uint64(peerSize)}
+	return Window{size: uint64(size), step: reportStep(uint64(size)), toldLimit: uint64(size), limit: uint64(peerSize)}
 }
 
 // Written returns the offset up to which the application has written.
@@ -75,7 +76,12 @@ func (w *Window) Receive(n int) error {
 func (w *Window) Read(n int) { w.read += uint64(n) }
 
 // Grow widens this side's byte window by n bytes.
-func (w *Window) Grow(n int) { w.size += uint64(n) }
+func (w *Window) Grow(n int) {
+	w.size += uint64(n)
+	w.step = reportStep(w.size)
+}
+
+func reportStep(size uint64) uint64 { return min(max(size/4, 1), 1<<20) }
 
 // AskAck asks the peer to acknowledge all that has been written, as soon as it
 // has it.
@@ -87,10 +93,10 @@ func (w *Window) AckUpTo(offset uint64) { w.ackBy = max(w.ackBy, offset) }
 
 // ReportDue says whether a report is worth a frame of its own. A quarter of the
 // byte window keeps such frames rare, and leaves the sender three quarters to go on
-// with. Only payload makes an acknowledgement due, so one never prompts another.
+// with. It counts as at most 1 MiB, since the sender keeps what is unacknowledged.
+// Only payload makes an acknowledgement due, so one never prompts another.
 func (w *Window) ReportDue() bool {
-	quarter := max(w.size/4, 1)
-	return w.received-w.toldAck >= quarter || w.read+w.size-w.toldLimit >= quarter ||
+	return w.received-w.toldAck >= w.step || w.read+w.size-w.toldLimit >= w.step ||
 		w.toldAck < w.ackBy || w.asking()
 }
 

@@ -30,7 +30,8 @@ type budget struct {
 	keptPins fifo.List[*Pin] // These are idle too, but must stay.
 	trims    int
 
-	evictable int64 // This much of callerLoans is idle.
+	evictable   int64 // This much of callerLoans is idle.
+	idleFurther int64 // And this much of furtherRails.
 
 	registering, unpinning int       // This many calls to a device are under way.
 	unpinned               sync.Cond // It is signalled at the end of each of the latter.
@@ -120,7 +121,7 @@ func (b *budget) state() (pinned, limit int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.refresh()
-	return b.total(), b.limit() + b.booked[kept]
+	return b.total(), b.limit() + b.booked[kept] + b.booked[furtherRails]
 }
 
 // trim unpins what has lain idle for long enough or, if all is set, whatever is idle now.

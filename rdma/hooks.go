@@ -29,13 +29,13 @@ func init() {
 	})
 }
 
-func attemptPin(q *QueuePair, m *Memory) card.Attempt[*Pin] {
+func attemptPin(q *QueuePair, m *Memory, further bool) card.Attempt[*Pin] {
 	dev := q.dev
-	p, err := dev.pin(m, need{relaxed: true, urgent: true})
+	p, err := dev.pin(m, need{relaxed: true, urgent: true, again: further, further: further})
 	if !errors.Is(err, errSlow) {
 		return card.Attempt[*Pin]{Value: p, Err: err}
 	}
-	return later(dev, func() (*Pin, error) { return dev.pin(m, need{relaxed: true}) })
+	return later(dev, func() (*Pin, error) { return dev.pin(m, need{relaxed: true, again: further, further: further}) })
 }
 
 func attemptGrant(q *QueuePair, m *Memory, part []byte, g card.Grant) card.Attempt[*Target] {

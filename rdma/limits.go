@@ -27,10 +27,11 @@ const (
 type account uint8
 
 const (
-	floors      account = iota // Connections cannot do without it.
-	ownLoans                   // Slots, chunks, staging and bounce rings make them faster.
-	callerLoans                // The application's memory is registered on demand.
-	kept                       // The application has asked for it, so only limits that were set bind it.
+	floors       account = iota // Connections cannot do without it.
+	ownLoans                    // Slots, chunks, staging and bounce rings make them faster.
+	callerLoans                 // The application's memory is registered on demand.
+	kept                        // The application has asked for it, so only limits that were set bind it.
+	furtherRails                // The same pages are pinned on callerLoans, for another device.
 	accountCount
 )
 
@@ -68,7 +69,7 @@ func (l *limits) refresh() {
 
 func (l *limits) lent() int64  { return l.booked[ownLoans] + l.booked[callerLoans] }
 func (l *limits) used() int64  { return l.booked[floors] + l.lent() }
-func (l *limits) total() int64 { return l.used() + l.booked[kept] }
+func (l *limits) total() int64 { return l.used() + l.booked[kept] + l.booked[furtherRails] }
 
 func (l *limits) book(n int64, on account) {
 	l.booked[on] += n
@@ -108,7 +109,9 @@ func (l *limits) wanted(keptBytes int64) int64 {
 }
 
 // lockShare leaves a quarter of the free locked memory to other libraries.
-func (l *limits) lockShare(keptBytes int64) int64 { return max(l.lockable-keptBytes, 0) / 4 * 3 }
+func (l *limits) lockShare(keptBytes int64) int64 {
+	return max(l.lockable-keptBytes-l.booked[furtherRails], 0) / 4 * 3
+}
 
 // connReserve is three quarters of a small limit, and at most a third of a large one.
 func (l *limits) connReserve(limit int64) int64 {
@@ -156,7 +159,10 @@ func (l *limits) othersNeed() int64 {
 func (l *limits) room(on account) int64 {
 	l.refresh()
 	if on == kept {
-		return l.keptLimit(l.othersNeed()) - l.booked[kept]
+		return l.keptLimit(l.othersNeed()) - l.booked[kept] - l.booked[furtherRails]
+	}
+	if on == furtherRails {
+		return l.furtherLimit() - l.booked[furtherRails]
 	}
 	room := l.limit() - l.used()
 	if on != floors {

@@ -191,15 +191,21 @@ func (b *budget) beginIdling(p *Pin) {
 		b.idlePins.Push(&p.idle)
 	}
 	p.idleSince = b.trims
-	if p.account == callerLoans {
+	switch p.account {
+	case callerLoans:
 		b.evictable += p.cost()
+	case furtherRails:
+		b.idleFurther += p.cost()
 	}
 }
 
 func (b *budget) endIdling(p *Pin) {
 	p.idle.Remove()
-	if p.account == callerLoans {
+	switch p.account {
+	case callerLoans:
 		b.evictable -= p.cost()
+	case furtherRails:
+		b.idleFurther -= p.cost()
 	}
 }
 

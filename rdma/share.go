@@ -24,6 +24,7 @@ type need struct {
 	urgent  bool // The caller holds a connection's lock.
 	explain bool // A refusal will be logged, so it should give the numbers.
 	again   bool // It was refused before, so a refusal neither counts nor presses others.
+	further bool // It is for a connection's further rail.
 }
 
 // pin returns a registration that meets n, in use. It shares one where it can.
@@ -77,10 +78,7 @@ func (m *Memory) find(dev *device, n need) *Pin {
 // choose returns the registration to make for n. One of all the memory serves every later
 // need too, but is not worth half the budget for the sake of a small part.
 func (b *budget) choose(m *Memory, dev *device, n need) *Pin {
-	on, access := m.account(), n.rights
-	if n.keep {
-		on = kept
-	}
+	on, access := b.accountFor(m, n), n.rights
 	if n.relaxed && on != kept { // Windows must be able to share what is kept.
 		access |= relaxed
 	}
@@ -149,7 +147,7 @@ func (b *budget) admit(p *Pin, cost int64, n need) error {
 			b.pressure.refusals.Add(1)
 		}
 		return b.explainRefusal(card.ErrNeverFits, p.account, cost, n)
-	case p.account == callerLoans && b.booked[callerLoans]-b.evictable+cost > b.callerLimit():
+	case p.account == callerLoans && b.booked[callerLoans]-b.evictable+cost > b.callerLimitFor(n):
 		return b.refuseMemory(p.account, cost, n, false)
 	}
 	return nil

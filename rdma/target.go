@@ -74,7 +74,7 @@ func (d *device) grant(m *Memory, part []byte, g card.Grant, urgent bool) (*Targ
 	return d.newTarget(rights, d.bindsOver(m) && int64(len(part)) <= d.attr.MaxBind, func(t *Target, useMW bool) error {
 		n := need{
 			part: part, exact: !useMW || d.attr.WindowsUnbounded, relaxed: g.ForMessage,
-			urgent: urgent, explain: !g.ForMessage && !g.Again, again: g.Again,
+			urgent: urgent, explain: !g.ForMessage && !g.Again, again: g.Again, further: g.Further,
 		}
 		if !useMW {
 			n.rights, n.private = rights, !g.ShareKey

@@ -12,6 +12,11 @@ type Chain struct {
 	Local []byte // The link keeps it only if there is a Lease.
 	Lease Lease  // Without one, the bytes are copied through the link's own memory.
 	Runs  []Run
+
+	Body bool // The bytes are a message's, and otherwise a one-sided operation's.
+
+	// Unordered lets the runs take effect before or after those of any other chain. It needs a Lease.
+	Unordered bool
 }
 
 // A Lease is one operation's use of a buffer's registration with one link's device.

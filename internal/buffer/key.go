@@ -6,6 +6,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/verbline/verbline/internal/card"
 	"github.com/verbline/verbline/internal/fifo"
 )
 
@@ -45,6 +46,10 @@ type Key struct {
 	lastUsed int  // This was the holder's count of ticks.
 	node     fifo.Node[*Key]
 
+	grant    card.Grant
+	aliases  []*Key // These open the same on other links to the peer.
+	original *Key   // An alias has a use of this until its own first use ends.
+
 	revoked chan struct{} // It is made when revoking begins, and closed when the device is done.
 }
 
@@ -78,6 +83,10 @@ func (key *Key) Done() {
 	keysMu.Lock()
 	part := key.part
 	key.uses--
+	if original := key.original; original != nil && key.uses == 0 {
+		key.original = nil
+		defer original.Done()
+	}
 	switch {
 	case key.uses > 0:
 	case key.kept:
@@ -103,6 +112,11 @@ func (key *Key) revoke() {
 	first := key.revoked == nil
 	if first {
 		key.revoked, key.kept = make(chan struct{}), false
+		aliases := key.aliases
+		key.aliases = nil
+		for _, alias := range aliases {
+			alias.revoke()
+		}
 	}
 	keysMu.Unlock()
 	if first {

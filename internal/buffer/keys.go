@@ -70,7 +70,7 @@ func (k *Keys) open(p Part, g card.Grant) (*Key, error) {
 		return nil, err
 	}
 
-	key := &Key{Target: target, holder: k, block: p.block}
+	key := &Key{Target: target, holder: k, block: p.block, grant: g}
 	key.from, key.to = bounds(p.Bytes)
 	key.node.Value = key
 	keysMu.Lock()

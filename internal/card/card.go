@@ -57,8 +57,9 @@ type Hooks[Host, QueuePair, Memory, Pin, Target any] struct {
 	// byte once, and then send a frame.
 	ExposeRelaxed func(q *QueuePair, least, most int) (*Target, error)
 
-	// Pin and Grant are QueuePair's, for a caller that holds a connection's lock.
-	Pin   func(q *QueuePair, m *Memory) Attempt[*Pin]
+	// Pin and Grant are QueuePair's, for a caller that holds a connection's lock. further
+	// is as in a [Grant], and implies its Again.
+	Pin   func(q *QueuePair, m *Memory, further bool) Attempt[*Pin]
 	Grant func(q *QueuePair, m *Memory, part []byte, g Grant) Attempt[*Target]
 
 	// KeyBits returns 0 if one key can open n bytes of m. Otherwise each 1<<KeyBits of

@@ -17,6 +17,9 @@ type Grant struct {
 	// Again means that the key was refused before. Another refusal is not counted, and
 	// does not make others give memory back.
 	Again bool
+
+	// Further means that another of the connection's rails has the same bytes pinned.
+	Further bool
 }
 
 // These say why the application's memory was not registered. The device was not asked.

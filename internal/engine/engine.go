@@ -143,6 +143,7 @@ func New(cfg Config) *Engine {
 	if cfg.Messages == nil {
 		e.Bytes = newBytes(e)
 	} else {
+		e.shared.CountDevice = e.devices.enter
 		e.Messages = newMessages(e, *cfg.Messages)
 		e.shared.TransferDone = e.Messages.rma.Initiator.TransferDone
 	}

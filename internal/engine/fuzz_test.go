@@ -111,7 +111,7 @@ func (p *player) do(s step) {
 	}
 	switch s[0] &^ hasty % actions {
 	case sendFrame:
-		op := wire.Op(s[1] % 12)
+		op := wire.Op(s[1] % 13)
 		p.garbled = p.garbled || op == wire.OpWritten && p.target.Size == 0
 		p.post(rdma.Send{Op: rdma.OpSend}, lie(p.frame(op, s.size()), wire.HeaderSize, op == wire.OpData))
 	case sendRecord:

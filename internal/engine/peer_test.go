@@ -301,6 +301,8 @@ func (p *peer) frame(op wire.Op, n int) []byte {
 		return append(frame, p.take(min(n, room-wire.HeaderSize))...)
 	case wire.OpAnnounce, wire.OpPlaced:
 		return wire.AppendCount(frame, uint64(n))
+	case wire.OpNote:
+		return (&wire.Note{Kind: wire.NoteKind(n)}).Append(frame)
 	case wire.OpTarget:
 		return wire.AppendTarget(frame, p.sink.Addr(), p.sink.Key(), rdma.ChunkSize)
 	case wire.OpVacated:

@@ -108,6 +108,17 @@ type Conn struct {
 	// bytes of a read are not in their destination yet, they are in fetched, run after run.
 	TransferDone func(fetched []byte)
 
+	// These two are set only for a [Rail] that has been joined to others, or may be.
+	Notes  Notes
+	Placer Placer
+
+	// Further is set for a rail that is not the connection's first.
+	Further bool
+
+	// CountDevice counts payload that a further rail has sent, which Counters has already,
+	// and the rails that have been lost.
+	CountDevice func(device string, sent, failovers int64)
+
 	// Degraded, if set, hears that the link carries on without a feature, and why. It is
 	// called under the engine's lock.
 	Degraded func(card.Feature, error)

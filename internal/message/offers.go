@@ -20,6 +20,9 @@ const (
 	// maxCopies is how full of copies the outbox may be for a body to be copied to it. That
 	// fills the peer's staging, and leaves room for other messages.
 	maxCopies = 1 << 20
+
+	// maxWidening bounds the outbox whatever byte window the peer offers.
+	maxWidening = 8
 )
 
 type offerState uint8
@@ -153,7 +156,8 @@ func (q *Offers) hasRoom() bool {
 		_, placed := c.placeIn(&q.feeding.answer)
 		copies = !placed
 	}
-	if out.Unacked() >= ByteWindow || copies && out.UnackedCopies() >= maxCopies {
+	// A peer with several rails has widened its byte window, so that they can all be kept busy.
+	if out.Unacked() >= min(max(out.PeerWindow(), ByteWindow), maxWidening*ByteWindow) || copies && out.UnackedCopies() >= maxCopies {
 		out.AskAck()
 		return false
 	}

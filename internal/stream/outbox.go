@@ -51,6 +51,9 @@ func (o *Outbox) Unsent() int { return o.window.Unsent() }
 // Unacked returns how many bytes the outbox must keep.
 func (o *Outbox) Unacked() uint64 { return o.window.Written() - o.window.Acked() }
 
+// PeerWindow returns how far the peer lets the stream go beyond what it has acknowledged.
+func (o *Outbox) PeerWindow() uint64 { return o.window.Limit() - o.window.Acked() }
+
 // UnackedCopies is Unacked without the bytes that lie in the application's buffers.
 func (o *Outbox) UnackedCopies() int { return int(o.Unacked()) - o.partBytes }
 
@@ -179,6 +182,22 @@ func (o *Outbox) Next() (c *Chunk, from int) {
 		o.cursor = o.cursor.next
 	}
 	return o.cursor, int(offset - o.cursor.start)
+}
+
+// NextPlaced returns the first byte from offset on that is unsent and has a place: its chunk,
+// its index in that, and its offset. If there is none, c is nil.
+func (o *Outbox) NextPlaced(offset uint64) (c *Chunk, from int, at uint64) {
+	offset = max(offset, o.window.Sent())
+	if offset >= o.window.Written() {
+		return nil, 0, offset
+	}
+	for c = o.cursor; c != nil; c = c.next {
+		if c.placed && c.end() > offset {
+			at = max(offset, c.start)
+			return c, int(at - c.start), at
+		}
+	}
+	return nil, 0, o.window.Written()
 }
 
 // Run counts the unsent bytes, up to most, that have the same route as the first.

@@ -31,4 +31,7 @@ func (s *Stream) growWindow() {
 	s.grown += by
 }
 
+// Widen makes the byte window at least size. It is for a consumer that keeps nothing in it.
+func (s *Stream) Widen(size int) { s.window.Grow(max(size-s.window.Size(), 0)) }
+
 func (s *Stream) returnGrowth() { growth.Add(-int64(s.grown)) }

@@ -20,8 +20,8 @@ func unhex(t testing.TB, text string) []byte {
 }
 
 func TestGoldenNumbers(t *testing.T) {
-	assert.Equal(t, []Op{1, 2, 3, 4, 5, 6, 7, 8, 9, 10},
-		[]Op{OpData, OpUpdate, OpGrant, OpAnnounce, OpTarget, OpWritten, OpVacated, OpRecall, OpReturn, OpPlaced})
+	assert.Equal(t, []Op{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11},
+		[]Op{OpData, OpUpdate, OpGrant, OpAnnounce, OpTarget, OpWritten, OpVacated, OpRecall, OpReturn, OpPlaced, OpNote})
 	assert.Equal(t, []Type{1, 2, 3, 4, 5, 6, 7, 8}, []Type{Data, Update, Fin, FinAck, Switch, Probe, Arrivals, Handshake})
 	assert.Equal(t, []Flags{1, 2, 4, 8, 16, 32}, []Flags{AckNow, Blocked, MoreWaiting, Grants, Closed, Unread})
 	assert.Equal(t, []int{1, 16, 8192, 32768}, []int{Version, TokenSize, MaxLine, MaxBody})
@@ -67,7 +67,7 @@ func TestFrameMustHaveTheBodyOfItsType(t *testing.T) {
 		for length := range HeaderSize + 20 {
 			frame := append([]byte{byte(op), 0xff}, make([]byte, length)...)[:length]
 			want, known := bodies[Op(op)]
-			valid := known && length == HeaderSize+want || Op(op) == OpData && length > HeaderSize
+			valid := known && length == HeaderSize+want || (Op(op) == OpData || Op(op) == OpNote) && length > HeaderSize
 			_, err := new(Header).Parse(frame)
 			require.Equal(t, valid, err == nil, "type %d in %d bytes: %v", op, length, err)
 		}
@@ -137,7 +137,7 @@ func FuzzFrame(f *testing.F) {
 		again := make([]byte, HeaderSize)
 		h.Put(again)
 		switch h.Op {
-		case OpData:
+		case OpData, OpNote:
 			again = append(again, body...)
 		case OpAnnounce, OpWritten, OpVacated, OpPlaced:
 			again = AppendCount(again, Count(body))

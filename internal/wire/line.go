@@ -47,6 +47,9 @@ type Terms struct {
 
 	// PathTimeout is in milliseconds, and 0 if the side has not chosen one.
 	PathTimeout int64 `json:"path_timeout,omitempty"`
+
+	// Rails is the most that a message connection may stripe over, and 0 if the side has not chosen.
+	Rails int `json:"rails,omitempty"`
 }
 
 // The kinds of connection.

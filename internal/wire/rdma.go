@@ -17,6 +17,7 @@ const (
 	OpRecall   Op = 8  // none
 	OpReturn   Op = 9  // none
 	OpPlaced   Op = 10 // uint64: bytes of a message just written to the place given for it
+	OpNote     Op = 11 // a Note; needs Stripes
 )
 
 var bodySizes = [...]int{OpAnnounce: 8, OpTarget: 16, OpWritten: 8, OpVacated: 8, OpPlaced: 8}
@@ -54,7 +55,7 @@ func (h *Header) Parse(frame []byte) (body []byte, err error) {
 	h.Op, h.Flags, h.Credits, h.SlotSize = Op(frame[0]), Flags(frame[1]), frame[2], frame[3]
 	h.Offset, h.Ack, h.Limit = order.Uint32(frame[4:8]), order.Uint32(frame[8:12]), order.Uint32(frame[12:16])
 	body = frame[HeaderSize:]
-	if h.Op == OpData && len(body) > 0 || h.Op > OpData && int(h.Op) < len(bodySizes) && len(body) == bodySizes[h.Op] {
+	if (h.Op == OpData || h.Op == OpNote) && len(body) > 0 || h.Op > OpData && int(h.Op) < len(bodySizes) && len(body) == bodySizes[h.Op] {
 		return body, nil
 	}
 	return nil, fmt.Errorf("a frame of type %d with a body of %d bytes", h.Op, len(body))

@@ -209,6 +209,7 @@ var minorOffences = []offence{
 	frameOffence("a target unasked", "nobody asked", wire.OpTarget, wire.AppendTarget(nil, 4096, 1, 4096)),
 	frameOffence("a return unasked", "not recalled", wire.OpReturn, nil),
 	frameOffence("room that it never had", "vacated", wire.OpVacated, wire.AppendCount(nil, 1)),
+	frameOffence("a note without stripes", "not agreed on", wire.OpNote, (&wire.Note{Kind: wire.NoteWant}).Append(nil)),
 	recordOffence("an unknown record", "type 99", wire.Record{Type: 99}),
 	recordOffence("a huge record", "body of 4294967295", wire.Record{Type: wire.Data, Length: math.MaxUint32}),
 	recordOffence("payload on both links", "payload over TCP", wire.Record{Type: wire.Data, Length: 4}),

@@ -176,6 +176,8 @@ func (l *Link) controlArrived(op wire.Op, body []byte) (staged []byte, placed in
 		l.controlPending = true
 	case wire.OpReturn:
 		err = l.loans.returned()
+	case wire.OpNote:
+		err = l.noteArrived(body)
 	}
 	return staged, placed, err
 }

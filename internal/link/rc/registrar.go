@@ -68,7 +68,7 @@ func (r *registrar) pin(part buffer.Part) (*rdma.Pin, error) {
 	if j := r.collect(want); j != nil {
 		return j.result().pin, j.result().err
 	}
-	attempt := hooks.Pin(r.qp, memory)
+	attempt := hooks.Pin(r.qp, memory, r.conn.Further)
 	if finish := attempt.Finish; finish != nil {
 		r.start(want, part, func(j *job) { j.pin, j.err = finish() })
 		return nil, card.ErrNotYet

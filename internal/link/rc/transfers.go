@@ -197,8 +197,12 @@ func (l *Link) Start(c *buffer.Chain) int {
 	t.last, t.requests, t.size, t.read = q.addChain(sends), len(runs), size, c.Read
 	ts.requests += len(runs)
 	ts.size += size
-	l.conn.Counters.OneSided.Transfers += int64(len(runs))
-	l.conn.Counters.OneSided.Bytes += int64(size)
+	traffic := &l.conn.Counters.OneSided
+	if c.Body {
+		traffic = &l.conn.Counters.Direct
+	}
+	traffic.Transfers += int64(len(runs))
+	traffic.Bytes += int64(size)
 	// The last request of a post is signalled anyway. One before it frees room sooner.
 	if q.unsignalled >= q.halfDepth || size >= maxBouncePiece {
 		q.signal()

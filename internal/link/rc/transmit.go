@@ -81,7 +81,7 @@ func (l *Link) queueFrame() bool {
 		if l.controlPending {
 			d = l.draftControl()
 		}
-		if d.frame == nil && s.Sendable() > 0 {
+		if d.frame == nil && !l.controlPending && s.Sendable() > 0 {
 			d = l.draftPayload()
 		}
 	}
@@ -139,6 +139,8 @@ func (l *Link) draftControl() draft {
 		return l.sends.draft(wire.OpRecall, nil)
 	case receiver.VacatedDue():
 		return l.sends.draftCount(wire.OpVacated, receiver.Vacated())
+	case l.conn.Notes != nil && l.conn.Notes.NextNote() != nil:
+		return l.draftNote(l.conn.Notes.NextNote())
 	}
 	l.controlPending = false
 	return draft{}
@@ -149,6 +151,11 @@ func (l *Link) draftPayload() draft {
 	out := &l.conn.Stream.Out
 	switch c, from := out.Next(); c.Route() {
 	case stream.Direct:
+		if l.conn.Placer != nil {
+			if n, ok := l.conn.Placer.Landed(c, from); ok {
+				return l.draftLanded(n)
+			}
+		}
 		part, place := c.Place()
 		switch registered, err := l.pin(part); {
 		case err == nil:
@@ -208,7 +215,10 @@ func (l *Link) draftDirect(c *stream.Chunk, from int, registered *rdma.Pin, plac
 	send.Addr, send.LKey = registered.Locate(c.Data[from:])
 	l.writeChunk(send, place.Plus(from), request{source: c, pin: registered})
 	l.conn.Counters.Direct.Add(n)
+	return l.draftPlaced(n)
+}
 
+func (l *Link) draftPlaced(n int) draft {
 	d := l.sends.draftCount(wire.OpPlaced, uint64(n))
 	if l.stalled {
 		// The floor's credits carry one body at a time, and as few of the peer's answers to offers.
