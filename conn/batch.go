@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/link/stripe"
 	"github.com/verbline/verbline/internal/rma"
 	"github.com/verbline/verbline/internal/wire"
 )
@@ -58,6 +59,9 @@ func (c *MessageConn) batch(ctx context.Context, verb wire.Verb, h Handle, local
 			r.Operand = part.Bytes
 		}
 		r.Batch(unsafe.Slice((*rma.Segment)(unsafe.SliceData(segments)), len(segments)))
+		if c.s.stripes != nil && r.Size >= stripe.MinSize {
+			r.AllowStripes()
+		}
 		_, err := c.s.engine.Messages.Do(ctx, &r)
 		return err
 	})

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/size"
 	"github.com/verbline/verbline/rdma"
 )
@@ -123,6 +124,11 @@ type Config struct {
 	// Set it only among peers that trust each other. A shared key works until the last of its
 	// windows closes, so [Window.Revoke] then relies on the peer to stop using it.
 	ShareKeys bool
+
+	// Rails is the most ports that one message connection stripes its batches and large
+	// bodies over, up to 16. Zero takes the peer's value, or else 4, and 1 never stripes.
+	// Of two values the lower holds.
+	Rails int
 }
 
 // A Mode says what a [Transport] does about RDMA.
@@ -200,6 +206,8 @@ func (c Config) check() error {
 		return invalid("EagerLimit", int64(c.EagerLimit), "a number of bytes, or 0 for the default")
 	case c.MaxMessage < 0:
 		return invalid("MaxMessage", int64(c.MaxMessage), "a number of bytes, or 0 for the default")
+	case c.Rails < 0 || c.Rails > handshake.MaxRails:
+		return invalid("Rails", int64(c.Rails), fmt.Sprintf("1 to %d, or 0 for the default", handshake.MaxRails))
 	case c.RDMAPort < 0 || c.RDMAPort > math.MaxUint16:
 		return invalid("RDMAPort", int64(c.RDMAPort), "1 to 65535, or 0 for any free port")
 	case c.TrafficClass < 0 || c.TrafficClass > math.MaxUint8:

@@ -6,7 +6,7 @@ import "github.com/verbline/verbline/internal/engine"
 type DeviceStats struct {
 	Conns     int   // Conns counts the open connections whose frames the device carries now.
 	BytesSent int64 // BytesSent counts the payload that it has sent, and what it has fetched for Gets.
-	Failovers int64 // Failovers counts the times that a connection has left it after a failure.
+	Failovers int64 // Failovers counts the times that a connection has left it, or stopped striping over it, after a failure.
 }
 
 // deviceTotals holds DeviceStats by the device's name.

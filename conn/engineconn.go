@@ -42,6 +42,7 @@ type engineConn struct {
 	ended    context.CancelFunc
 	rejoiner rejoiner
 	anchor   *handshake.Anchor // It is nil unless both hosts have several ports.
+	stripes  *stripes          // It is nil unless further rails were agreed on.
 }
 
 // A role is which end of which kind of connection this is.
@@ -52,8 +53,10 @@ type role struct {
 
 func newEngineConn(t *Transport, socket net.Conn, outcome handshake.Outcome, r role) *engineConn {
 	s, cfg := prepareEngineConn(t, socket, outcome.Peer, r)
-	cfg.Link, cfg.Features = outcome.Link, outcome.Features
+	cfg.Features = outcome.Features
 	s.useRails(&cfg)
+	s.useStripes(cfg.Features, outcome.Peer)
+	cfg.Link = s.linkOf(outcome)
 	s.noteHandshake(outcome)
 	s.startEngine(cfg)
 	s.rejoiner.begin(outcome)
@@ -201,6 +204,7 @@ func (s *engineConn) info() Info {
 	port, onLink, cause := s.engine.Path()
 	if onLink {
 		rails := []string{ports.ID{Device: port.Device, Num: port.Num}.String()}
+		rails = append(rails, s.stripes.further()...)
 		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU, Rails: rails}
 	}
 	if cause == nil {

@@ -15,6 +15,7 @@ const (
 	failedOver
 	refused
 	leftRail // It is counted as failedOver.
+	lostStripe
 	eventCount
 )
 
@@ -22,6 +23,7 @@ var eventTexts = [eventCount]string{
 	fellBack:   "verbline: using TCP instead of RDMA",
 	failedOver: "verbline: a connection has moved from RDMA to TCP",
 	leftRail:   "verbline: a connection has left a rail that failed, and is looking for another",
+	lostStripe: "verbline: a connection has stopped striping over a rail that failed",
 	refused:    "verbline: no connection, since RDMA is required",
 }
 

@@ -19,6 +19,7 @@ func newPendingMessages(n *negotiation, socket net.Conn, terms wire.Terms) *engi
 	s, cfg := prepareEngineConn(n.t, socket, terms, role{dialler: true, messages: true})
 	cfg.Pending, cfg.Features = true, n.t.side.Features&terms.Features
 	s.useRails(&cfg)
+	s.useStripes(cfg.Features, terms)
 	s.pending.Store(true)
 	s.stopHandshake = n.cancel
 	s.rejoiner.refusal.Store(handshake.ErrSlowServer)
@@ -30,7 +31,7 @@ func newPendingMessages(n *negotiation, socket net.Conn, terms wire.Terms) *engi
 		if err == nil {
 			s.noteHandshake(a.outcome)
 		}
-		s.engine.Begin(a.outcome.Link, withoutAddresses(err))
+		s.engine.Begin(s.linkOf(a.outcome), withoutAddresses(err))
 		if err == nil {
 			s.rejoiner.begin(a.outcome)
 		}

@@ -170,7 +170,7 @@ func (r *rejoiner) follow(outcome handshake.Outcome) {
 	} else {
 		r.refusal.Store(outcome.Refusal)
 	}
-	r.s.engine.Rejoin(outcome.Link)
+	r.s.engine.Rejoin(r.s.linkOf(outcome))
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

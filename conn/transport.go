@@ -86,7 +86,8 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 		cfg: cfg, invalid: invalid, spin: progress.NewSpinPolicy(cfg.Spin), pool: buffer.NewPool(rc.Mapper{Host: host}),
 		side: &handshake.Side{Settings: handshake.Settings{
 			Host: host, Options: rdma.Options{Selector: selector, TrafficClass: uint8(cfg.TrafficClass)},
-			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, Features: wire.Supported, PathTimeout: cfg.PathTimeout,
+			Port: uint16(cfg.RDMAPort), Networks: cfg.Networks, MaxMessage: cfg.MaxMessage, MostRails: cfg.Rails,
+			Features: wire.Supported, PathTimeout: cfg.PathTimeout,
 			Disabled: cfg.Mode == TCPOnly, Strict: cfg.Mode == RequireRDMA, BypassProxy: cfg.BypassProxy, Lazy: cfg.LazyRDMA,
 			ServiceLevel: fabric.serviceLevel, Partition: fabric.partition,
 		}},

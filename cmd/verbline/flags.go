@@ -75,6 +75,7 @@ func (f *flagSet) addConfig(c *conn.Config) {
 	f.add("--mode auto|rdma|tcp", "rdma fails where auto would use TCP (rdma with a peer's address, else auto)",
 		func(s string) error { return c.Mode.UnmarshalText([]byte(s)) })
 	f.add("--device NAME[:PORT],...", "the RDMA devices to choose among (all of them)", text(&c.Device))
+	f.add("--rails N", "the most ports that batches and large bodies are striped over (4)", number(&c.Rails, 1, 16))
 	f.add("--spin DURATION|off", "how long a blocked call polls before it parks (adapts)", durationOrOff(&c.Spin))
 	f.add("--eager-limit SIZE", "larger writes go by rendezvous", byteCount(&c.EagerLimit))
 	f.add("--max-pinned SIZE", "the most memory to pin (follows the locked-memory limit)", byteCount(&c.MaxPinned))

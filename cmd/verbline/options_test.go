@@ -27,14 +27,14 @@ func parse(t *testing.T, line string) *options {
 
 func TestFlagsFillThePlanAndTheConfig(t *testing.T) {
 	o := parse(t, "rate -m 4k:1MiB -i 7 -x 0 node1:9 -W 3 -c --connections 5 --time 2s --timeout 1m --mode auto "+
-		"--device qedr1:1 --spin off --eager-limit 8k --max-pinned 64M --traffic-class 106 --rdma-port 99")
+		"--device qedr1:1 --spin off --eager-limit 8k --max-pinned 64M --traffic-class 106 --rdma-port 99 --rails 3")
 	require.Equal(t, "node1:9", o.peer)
 	require.Equal(t, bench.Plan{
 		Benchmark: "rate", API: bench.Stream, MinSize: 4096, MaxSize: 1 << 20, Iterations: 7, Warmup: -1,
 		TimeLimit: 2 * time.Second, Timeout: time.Minute, Window: 3, Connections: 5, Ranks: 2, Check: true,
 	}, o.plan)
 	require.Equal(t, conn.Config{
-		Mode: conn.Auto, Device: "qedr1:1", Spin: -1, EagerLimit: 8192, MaxPinned: 64 << 20, TrafficClass: 106, RDMAPort: 99,
+		Mode: conn.Auto, Device: "qedr1:1", Spin: -1, EagerLimit: 8192, MaxPinned: 64 << 20, TrafficClass: 106, RDMAPort: 99, Rails: 3,
 	}, o.config)
 }
 

@@ -38,6 +38,7 @@ type Settings struct {
 	Port       uint16
 	Networks   []netip.Prefix
 	MaxMessage int
+	MostRails  int
 	Features   wire.Features
 
 	PathTimeout time.Duration // Zero leaves it to the peer, or to the default.

@@ -65,7 +65,7 @@ func (s *Side) terms(messages bool) wire.Terms {
 	t := wire.Terms{Version: wire.Version, Features: s.Features, Window: ByteWindow(messages), Strict: s.Strict}
 	t.PathTimeout = s.statedPathTimeout()
 	if messages {
-		t.MaxMessage = int64(s.MaxMessage)
+		t.MaxMessage, t.Rails = int64(s.MaxMessage), s.MostRails
 	}
 	return t
 }

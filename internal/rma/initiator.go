@@ -32,6 +32,10 @@ type Initiator struct {
 	orderedReads int  // This counts the device's pieces that no write may overtake.
 	unconfirmed  bool // The device has finished a Put's writes, which may not have landed.
 
+	// A PutBatch that was cut short lands before any later operation. So until this many more
+	// pieces have ended, the last of which shows that it has, none may be reordered.
+	leftovers int
+
 	chain buffer.Chain // This is kept so that giving it to the device does not allocate.
 
 	// These are the failures of operations whose calls had returned.
@@ -90,6 +94,9 @@ func (in *Initiator) halt(op *Operation) {
 // operation is issued, and the library never touches its caller's slices again.
 func (in *Initiator) Abandon(op *Operation, cause error) error {
 	err := op.outcome(cause)
+	if op.sent && op.request.batch && op.request.Verb == wire.Put {
+		in.leftovers = in.pieces.Len() + 1
+	}
 	if op.state == waiting || op.state == finished {
 		in.recycle(op)
 		return err

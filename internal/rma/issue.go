@@ -35,6 +35,7 @@ type piece struct {
 
 	leased     bool // The device uses the operation's buffer.
 	mayNotLand bool // It is a write that can be done before its bytes have landed.
+	unordered  bool // It may take another rail, so its end says nothing of earlier writes.
 }
 
 // ordered reports whether p is a READ that a later WRITE must wait for. The call of a
@@ -149,7 +150,8 @@ func (in *Initiator) issueOnDevice(p *piece) (sent, onDevice bool) {
 	c := &in.chain
 	var size int
 	c.Runs, size, p.to = r.segments.gather(slices.Grow(c.Runs[:0], runs)[:runs], room, p.from, &op.window.keys)
-	c.Read, c.Local, c.Lease = read, r.local(), op.lease
+	p.unordered = in.mayReorder(op)
+	c.Read, c.Local, c.Lease, c.Unordered = read, r.local(), op.lease, p.unordered
 	n := device.Start(c)
 	c.Local, c.Lease = nil, nil
 	if n == 0 {
@@ -179,9 +181,10 @@ func (in *Initiator) TransferDone(fetched []byte) { in.pieceDone(fetched) }
 func (in *Initiator) pieceDone(result []byte) {
 	p := in.pieces.Front()
 	op, r := p.op, &p.op.request
+	in.passLeftovers(!p.mayNotLand && !p.unordered)
 	switch {
-	case !p.mayNotLand: // Any reply shows that the writes before it have landed.
-		in.unconfirmed, op.unfenced, op.unsure = false, false, p.to
+	case !p.mayNotLand: // Any reply shows that the writes before it on its rail have landed.
+		in.unconfirmed, op.unfenced, op.unsure = in.unconfirmed && p.unordered, false, p.to
 	case r.batch:
 		op.unfenced = true
 	default:

@@ -28,6 +28,7 @@ type Request struct {
 	Words  [2]uint64
 
 	batch    bool
+	apart    bool // It is a batch whose destinations are known not to overlap.
 	segments segments
 	reach    uint64 // A batch fits in a window of this size.
 }

@@ -112,6 +112,9 @@ func (c *Conn) Advance() {
 	if c.Target.unkeyed.Front() != nil {
 		c.Target.sendKeys()
 	}
+	if len(c.Target.returned) > 0 {
+		c.Target.closeReturned()
+	}
 	if in := &c.Initiator; in.waiting.Front() != nil || in.schedule.next() != nil {
 		in.advance()
 	}

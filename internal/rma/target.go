@@ -75,8 +75,9 @@ type Target struct {
 	conn *shared
 
 	// A closed window stays until the peer answers, so that both sides count the same.
-	windows map[uint64]*Window
-	lastID  uint64
+	windows  map[uint64]*Window
+	lastID   uint64
+	returned []*Window // The peer has answered for these.
 
 	unkeyed        fifo.List[*Window] // These wait for the link to make a key.
 	refused        fifo.List[*Window] // These wait for a slow tick.
@@ -127,10 +128,25 @@ func (t *Target) revokedArrived(id uint64) error {
 	if w == nil || w.state < revoking {
 		return fmt.Errorf("the return of window %d, which was not asked for", id)
 	}
-	w.Close()
-	delete(t.windows, id)
-	t.spans -= w.spans
+	if !slices.Contains(t.returned, w) {
+		t.returned = append(t.returned, w)
+	}
+	t.closeReturned()
 	return nil
+}
+
+// closeReturned closes the windows that the peer has finished with. One whose key a further
+// rail is still binding waits for that, since the key must not go from under the request.
+func (t *Target) closeReturned() {
+	t.returned = slices.DeleteFunc(t.returned, func(w *Window) bool {
+		if slices.ContainsFunc(w.keys, (*buffer.Key).Binding) {
+			return false
+		}
+		w.Close()
+		delete(t.windows, w.id)
+		t.spans -= w.spans
+		return true
+	})
 }
 
 // Window returns the window with the given number, or nil if it is gone.

@@ -28,10 +28,13 @@ const (
 	// Tethers lets a connection move to another rail, and its records take a queue pair of their
 	// own. A dialler sets it only if it has several ports, and a listener only if both have.
 	Tethers Features = 1 << 7
+
+	// Stripes lets a message connection that has Tethers open further rails, and send notes.
+	Stripes Features = 1 << 8
 )
 
 // Supported is every feature that this code has.
-const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | Rails | Tethers | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | Rails | Tethers | Stripes | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }
