@@ -38,6 +38,12 @@ func OnGuestRails(t *testing.T, cfg conn.Config, test func(*GuestRails)) {
 	(&GuestRails{T: t, Host: testbed.Host(t), Links: links}).run(cfg, test)
 }
 
+// OnGuestIWARPRails is [OnGuestRails] with two rails of soft-iWARP.
+func OnGuestIWARPRails(t *testing.T, cfg conn.Config, test func(*GuestRails)) {
+	links := testbed.TwoIWARPRails(t)
+	(&GuestRails{T: t, Host: testbed.Host(t), Links: links}).run(cfg, test)
+}
+
 // Afresh runs a subtest with new Transports, and saves the time of making the rails again.
 func (g *GuestRails) Afresh(name string, cfg conn.Config, test func(*GuestRails)) {
 	g.Run(name, func(t *testing.T) { (&GuestRails{T: t, Host: g.Host, Links: g.Links}).run(cfg, test) })

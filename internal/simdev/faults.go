@@ -88,6 +88,7 @@ type faults struct {
 	failed string
 
 	beforeDestroy  func()
+	rewrite        func(device string, data []byte) []byte
 	requestsToLose int
 }
 
@@ -185,6 +186,14 @@ func (h *Host) BeforeDestroy(f func()) {
 	h.f.mu.Lock()
 	defer h.f.unlock()
 	h.faults.beforeDestroy = f
+}
+
+// RewriteSends makes the host lie: each inline SEND arrives as what f returns for it. f is
+// called under the fabric's lock. Nil cancels.
+func (h *Host) RewriteSends(f func(device string, data []byte) []byte) {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	h.faults.rewrite = f
 }
 
 func (h *Host) announceDestroy() {

@@ -106,6 +106,10 @@ func (q *qp) postSend(s *verbs.Send, inline []byte) error {
 		r.status = verbs.LocalProtectionError
 	case isInline:
 		r.data = inline[s.Addr:][:s.Len]
+		if rewrite := q.d.a.host.faults.rewrite; rewrite != nil && s.Op == verbs.OpSend {
+			r.data = rewrite(q.d.a.name, bytes.Clone(r.data))
+			r.Len = uint32(len(r.data))
+		}
 	case s.Len > 0:
 		q.attach(r)
 	}

@@ -20,6 +20,7 @@ var guestLinks = map[string]GuestLink{
 	"rxe0": {"rxe0", "roce0", "192.0.2"},
 	"siw0": {"siw0", "iwarp0", "198.51.100"},
 	"rxe1": {"rxe1", "iwarp0", "198.51.100"},
+	"siw1": {"siw1", "roce0", "192.0.2"},
 }
 
 // LinkOf returns the link of rxe0 or siw0, or of the rxe1 that [TwoRails] makes.
@@ -33,23 +34,36 @@ func LinkOf(device string) (GuestLink, bool) {
 // clean-up must come first.
 func TwoRails(tb testing.TB) [2]GuestLink {
 	tb.Helper()
+	onBothGuests(tb, SecondRail())
+	return [2]GuestLink{guestLinks["rxe0"], guestLinks["rxe1"]}
+}
+
+// TwoIWARPRails is [TwoRails] with soft-iWARP on both cables.
+func TwoIWARPRails(tb testing.TB) [2]GuestLink {
+	tb.Helper()
+	onBothGuests(tb, swapDevice("rxe0", "siw1"))
+	return [2]GuestLink{guestLinks["siw1"], guestLinks["siw0"]}
+}
+
+func onBothGuests(tb testing.TB, swap Fault) {
+	tb.Helper()
 	Host(tb)
-	second := SecondRail()
-	Shell(tb, second.Cause)
+	Shell(tb, swap.Cause)
 	tb.Cleanup(func() {
-		Shell(tb, second.Mend)
+		Shell(tb, swap.Mend)
 		if !tb.Failed() {
 			Meet(tb, "one rail")
 		}
 	})
 	Meet(tb, "two rails")
-	return [2]GuestLink{guestLinks["rxe0"], guestLinks["rxe1"]}
 }
 
 // SecondRail puts rxe1 in the place of siw0.
-func SecondRail() Fault {
-	iwarp, roce := guestLinks["siw0"].Remove(), guestLinks["rxe1"].Remove()
-	return Fault{"second rail", iwarp.Cause + "; " + roce.Mend, "if [ -e /sys/class/infiniband/rxe1 ]; then " + roce.Cause + "; fi; " + iwarp.Mend}
+func SecondRail() Fault { return swapDevice("siw0", "rxe1") }
+
+func swapDevice(usual, other string) Fault {
+	old, made := guestLinks[usual].Remove(), guestLinks[other].Remove()
+	return Fault{"second rail", old.Cause + "; " + made.Mend, "if [ -e /sys/class/infiniband/" + other + " ]; then " + made.Cause + "; fi; " + old.Mend}
 }
 
 func (l GuestLink) driver() string { return strings.TrimRight(l.Device, "0123456789") }

@@ -1,0 +1,178 @@
+package stripes
+
+import (
+	"bytes"
+	"errors"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/rig"
+	"github.com/verbline/verbline/internal/simdev"
+	"github.com/verbline/verbline/internal/testbed"
+)
+
+const KiB, MiB = rig.KiB, rig.MiB
+
+// hop is a rail's latency, where it has any.
+const hop = 10 * time.Microsecond
+
+func TestMain(m *testing.M) { rig.Main(m) }
+
+// A pair is a message connection between two simulated hosts.
+type pair struct {
+	*rig.MessageRig
+	bubble         *rig.Bubble
+	client, server *conn.MessageConn
+	ports          int
+}
+
+func times(n int, port simdev.Profile) []simdev.Profile { return slices.Repeat(rig.Devices(port), n) }
+
+func connect(b *rig.Bubble) *pair {
+	p := &pair{MessageRig: b.Messages(), bubble: b, ports: len(b.Server.Sim.DeviceNames())}
+	p.client, p.server = p.Pair()
+	return p
+}
+
+// between runs test on a connection between hosts with the same ports.
+func between(t *testing.T, ports []simdev.Profile, client, server conn.Config, test func(*pair)) {
+	rig.VirtualTime.Run(t, func(t *testing.T) {
+		test(connect(rig.VirtualTime.NewBubbleOn(t, rig.NewFabric(t), rig.Apart(ports...), rig.Apart(ports...), client, server)))
+	})
+}
+
+// striped runs test on a strict connection that has a rail on each of the ports.
+func striped(t *testing.T, ports []simdev.Profile, test func(*pair)) {
+	stripedUnder(t, rig.VirtualTime, ports, test)
+}
+
+func stripedUnder(t *testing.T, clock *rig.Clock, ports []simdev.Profile, test func(*pair)) {
+	clock.OnRails(t, ports, rig.Strict, func(b *rig.Bubble) {
+		p := connect(b)
+		p.Widen(p.client, p.server, len(ports))
+		test(p)
+		require.Zero(t, b.Client.Stats().Total.TCP)
+		require.Zero(t, b.Server.Stats().Total.TCP)
+	})
+}
+
+// onEachKind runs test for devices with and without memory windows, and for iWARP.
+func onEachKind(t *testing.T, test func(*testing.T, simdev.Profile)) {
+	for _, port := range rig.Devices(simdev.MLX5(), simdev.QIB(), simdev.CXGB4()) {
+		t.Run(port.Name, func(t *testing.T) { test(t, port) })
+	}
+}
+
+// rail returns the first rail for 0, and another for each number after that.
+func (p *pair) rail(i int) rig.Rail {
+	return p.bubble.Rail((p.bubble.RailOfMessages(p.client) + i) % p.ports)
+}
+
+// pace gives every rail a latency and a rate.
+func (p *pair) pace() {
+	p.Fabric.SetLink(simdev.Link{Latency: hop})
+	for i := range p.ports {
+		p.rail(i).Delay(hop, 100)
+	}
+	time.Sleep(2 * time.Second) // The speeds that were measured without them are forgotten.
+}
+
+// A traffic moves bytes from a buffer of the client's to one of the server's, or back.
+type traffic struct {
+	*pair
+	local, remote conn.Buffer
+	window        *conn.Window
+	handle        conn.Handle
+	segments      []conn.Segment
+	seed          int
+}
+
+func (p *pair) newTraffic(size int) *traffic {
+	tr := &traffic{pair: p, local: p.Kept(p.Client, 0, size), remote: p.Kept(p.Server, 0, size), segments: rig.Scattered(size/(32*KiB), 32*KiB)}
+	tr.window, tr.handle = p.Open(p.server, tr.remote, conn.MayGet|conn.MayPut)
+	return tr
+}
+
+// noise is copied from, which under the race detector is far quicker than making bytes.
+var noise = sync.OnceValue(func() []byte {
+	p := make([]byte, 3*MiB)
+	_, _ = testbed.NewStream(1).Read(p)
+	return p
+})
+
+// refill gives b bytes that no buffer has had lately.
+func (tr *traffic) refill(b conn.Buffer) {
+	tr.seed++
+	for p := b.Bytes(); len(p) > 0; {
+		p = p[copy(p, noise()[tr.seed%1000*1021:]):]
+	}
+}
+
+func same(a, b []byte) error {
+	if !bytes.Equal(a, b) {
+		return errors.New("wrong data")
+	}
+	return nil
+}
+
+func (tr *traffic) put() error {
+	tr.refill(tr.local)
+	return rig.PutBatch.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, tr.segments)
+}
+
+func (tr *traffic) get() error {
+	tr.refill(tr.remote)
+	return rig.GetBatch.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, tr.segments)
+}
+
+func (tr *traffic) send() error {
+	tr.refill(tr.local)
+	return tr.Transfer(tr.client, tr.server, tr.local, tr.remote)
+}
+
+func (tr *traffic) sendBack() error {
+	tr.refill(tr.remote)
+	return tr.Transfer(tr.server, tr.client, tr.remote, tr.local)
+}
+
+func (tr *traffic) all() error { return rig.InTurn(tr.put, tr.get, tr.send, tr.sendBack) }
+
+// warm repeats a move of 512 KiB or more, until the further rails have their aliases and registrations.
+func (p *pair) warm(move func() error) {
+	p.Helper()
+	for range 3 {
+		require.NoError(p, move())
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+// during returns what each rail has carried during move, from the first on.
+func (p *pair) during(move func() error) []int64 {
+	p.Helper()
+	sent := make([]int64, p.ports)
+	for i := range sent {
+		sent[i] = -p.rail(i).Sent()
+	}
+	require.NoError(p, move())
+	for i := range sent {
+		sent[i] += p.rail(i).Sent()
+	}
+	return sent
+}
+
+// keepUp repeats move for a while.
+func keepUp(d time.Duration, move func() error) (err error) {
+	for end := time.Now().Add(d); err == nil && time.Now().Before(end); time.Sleep(d / 8) {
+		err = move()
+	}
+	return err
+}
+
+func (p *pair) pingPong() error {
+	return errors.Join(p.client.Send(p.Ctx, nil), p.Expect(p.server, 0, 0), p.server.Send(p.Ctx, nil), p.Expect(p.client, 0, 0))
+}
