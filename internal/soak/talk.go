@@ -24,6 +24,9 @@ type Limits struct {
 	Bytes int           // Bytes is roughly the most that goes each way.
 	Pause time.Duration // Pause bounds the pauses and the short deadlines.
 	Stall time.Duration // Stall is how long a lack of progress may last before it is a failure.
+
+	// Bulk adds this many batches to each mover of a visit, of a kind that can be striped.
+	Bulk int
 }
 
 // An ending is how a conversation stops.

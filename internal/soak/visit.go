@@ -25,6 +25,7 @@ const (
 type Tally struct {
 	Whole     int64 // Whole counts those that succeeded.
 	Cancelled int64 // Cancelled counts those whose context ended first.
+	Striped   int64 // Striped counts the whole ones that could be striped, and had several rails.
 }
 
 // Visit makes random batches on the [Store] at the other end of c, from several
@@ -54,6 +55,7 @@ func visit(ctx context.Context, t *conn.Transport, c *conn.MessageConn, seed uin
 	for _, m := range all {
 		tally.Whole += m.Whole
 		tally.Cancelled += m.Cancelled
+		tally.Striped += m.Striped
 	}
 	if err != nil {
 		return tally, err
@@ -126,6 +128,7 @@ type mover struct {
 	model  []byte // This is what that part must hold.
 	local  conn.Buffer
 	took   time.Duration // The last whole batch took this long.
+	bulk   bool          // The batch under way can be striped.
 }
 
 func (m *mover) run(ctx context.Context, t *conn.Transport) (err error) {
@@ -139,7 +142,9 @@ func (m *mover) run(ctx context.Context, t *conn.Transport) (err error) {
 			return err
 		}
 	}
-	for i := range 2 + m.rand.IntN(10) {
+	batches := 2 + m.rand.IntN(10) + m.limits.Bulk
+	for i := range batches {
+		m.bulk = m.rand.IntN(batches) < m.limits.Bulk
 		if m.rand.IntN(8) == 0 {
 			time.Sleep(Size(m.rand, m.limits.Pause))
 		}
@@ -157,9 +162,23 @@ func (m *mover) run(ctx context.Context, t *conn.Transport) (err error) {
 	return sameBytes("the part that was written", m.local.Bytes(), m.model)
 }
 
-// segments returns a batch for the given bytes of the store. Its segments overlap freely,
-// some are empty, and many follow on from the one before.
+// tiles returns a batch that moves the whole buffer in shuffled pieces, none of which overlap.
+func (m *mover) tiles(from, length int) []conn.Segment {
+	count := 1 << m.rand.IntN(7)
+	size, start := partSize/count, from+m.rand.IntN(length-partSize+1)
+	segments := make([]conn.Segment, count)
+	for i, place := range m.rand.Perm(count) {
+		segments[i] = conn.Segment{Local: i * size, Remote: start + place*size, Size: size}
+	}
+	return segments
+}
+
+// segments returns a batch for the given bytes of the store. Unless it is bulk, its segments
+// overlap freely, some are empty, and many follow on from the one before.
 func (m *mover) segments(from, length int) []conn.Segment {
+	if m.bulk {
+		return m.tiles(from, length)
+	}
 	segments := make([]conn.Segment, Size(m.rand, min(m.limits.Bytes>>8+1, 1000)))
 	most := min(m.limits.Bytes/len(segments), partSize)
 	s := conn.Segment{Remote: from}
@@ -196,6 +215,9 @@ func (m *mover) attempt(ctx context.Context, call batchCall, segments []conn.Seg
 	case err == nil:
 		m.Whole++
 		m.took = time.Since(began)
+		if m.bulk && len(m.conn.Info().Rails) > 1 {
+			m.Striped++
+		}
 	case hurried && errors.Is(err, context.DeadlineExceeded):
 		m.Cancelled++
 		return true, nil

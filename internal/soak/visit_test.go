@@ -27,9 +27,10 @@ func newTestStore(r *rig.MessageRig) *Store {
 }
 
 // visitInFours makes the visits four at a time, and calls started as each four begin.
-func visitInFours(r *rig.MessageRig, started func(seed int)) {
+// It returns how many batches were striped.
+func visitInFours(r *rig.MessageRig, limits Limits, started func(seed int)) int64 {
 	store := newTestStore(r)
-	var whole, cancelled atomic.Int64
+	var whole, cancelled, striped atomic.Int64
 	for first := 0; first < *visits || cancelled.Load() == 0; first += 4 {
 		require.Less(r, first, *visits+100, "no batch was ever cancelled")
 		var ends []func() error
@@ -37,11 +38,12 @@ func visitInFours(r *rig.MessageRig, started func(seed int)) {
 			client, server := r.Pair()
 			seed := uint64(first + i)
 			ends = append(ends,
-				func() error { return store.Host(r.Ctx, server, seed, visitLimits) },
+				func() error { return store.Host(r.Ctx, server, seed, limits) },
 				func() error {
-					tally, err := Visit(r.Ctx, r.Client.Transport, client, seed, visitLimits)
+					tally, err := Visit(r.Ctx, r.Client.Transport, client, seed, limits)
 					whole.Add(tally.Whole)
 					cancelled.Add(tally.Cancelled)
+					striped.Add(tally.Striped)
 					return err
 				})
 		}
@@ -49,21 +51,38 @@ func visitInFours(r *rig.MessageRig, started func(seed int)) {
 		require.NoError(r, rig.All(ends...))
 	}
 	require.Greater(r, whole.Load(), cancelled.Load())
+	return striped.Load()
 }
 
 func TestVisitsOnTCP(t *testing.T) {
-	visitInFours(rig.NewMessageRig(rig.TCPOnly(t, conn.Config{}), false), func(int) {})
+	visitInFours(rig.NewMessageRig(rig.TCPOnly(t, conn.Config{}), false), visitLimits, func(int) {})
 }
 
 func TestVisitsThroughFailovers(t *testing.T) {
 	for _, profile := range []simdev.Profile{simdev.MLX5(), simdev.QedrIWARP()} {
 		r := rig.NewMessageRig(rig.Simulate(t, profile, conn.Config{}), true)
-		visitInFours(r, func(seed int) { r.Fabric.BreakAfter(50 + 37*seed%400) })
+		visitInFours(r, visitLimits, func(seed int) { r.Fabric.BreakAfter(50 + 37*seed%400) })
 		total := r.Client.Stats().Total
 		require.Positive(t, total.OneSided.Bytes)
 		require.Positive(t, total.Direct.Bytes)
 		require.Positive(t, total.Failovers)
 	}
+}
+
+func TestVisitsWhileRailsFail(t *testing.T) {
+	limits := Limits{Bytes: 256 << 10, Pause: time.Millisecond, Stall: testbed.Patience, Bulk: 8}
+	rig.OnRails(t, rig.Devices(rig.RoCE(100), rig.RoCE(100), rig.RoCE(100)), rig.Strict, func(b *rig.Bubble) {
+		b.Fabric.SetLink(simdev.Link{Latency: 10 * time.Microsecond, BitsPerSecond: rig.Gbps})
+		striped := visitInFours(b.Messages(), limits, func(seed int) { b.Fabric.BreakAfter(900 + 97*seed%1000) })
+		var lost int64
+		for _, device := range b.Client.Stats().Devices {
+			lost += device.Failovers
+		}
+		t.Logf("%d striped batches, and %d rails lost", striped, lost)
+		require.Positive(t, striped)
+		require.Positive(t, lost)
+		require.Zero(t, b.Client.Stats().Total.TCP)
+	})
 }
 
 func TestLetterNoticesDamage(t *testing.T) {

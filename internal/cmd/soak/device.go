@@ -35,8 +35,8 @@ type deviceSoak struct {
 	peerLinked chan struct{}
 	peerDone   chan struct{}
 
-	conversations, onRDMA, tails, bytes  atomic.Int64
-	visits, batches, cancelled, oneSided atomic.Int64
+	conversations, onRDMA, tails, bytes           atomic.Int64
+	visits, batches, striped, cancelled, oneSided atomic.Int64
 }
 
 func newDeviceSoak(o options, index int, logger *log.Logger, fail func(error)) *deviceSoak {
@@ -139,8 +139,8 @@ func (s *deviceSoak) report(line *lifeline) {
 		"the lifeline has failed over %d times; %d KiB pinned",
 		s.device, s.conversations.Load(), s.onRDMA.Load(), s.tails.Load(), s.bytes.Load()>>20, stats.Total.Eager.Bytes>>20,
 		stats.Total.Rendezvous.Bytes>>20, stats.Total.TCP.Bytes>>20, stats.Fallbacks, stats.Failovers, stats.Total.MovesToRDMA, own.Failovers, stats.Pinned>>10)
-	s.log.Printf("%s: %d visits to the peer's store, with %d whole batches and %d cancelled; %d MiB moved by the device",
-		s.device, s.visits.Load(), s.batches.Load(), s.cancelled.Load(), s.oneSided.Load()>>20)
+	s.log.Printf("%s: %d visits to the peer's store, with %d whole batches (%d striped) and %d cancelled; %d MiB moved by the device",
+		s.device, s.visits.Load(), s.batches.Load(), s.striped.Load(), s.cancelled.Load(), s.oneSided.Load()>>20)
 }
 
 // dialler returns a Transport that is only seconds old, so that the Config varies. Its
@@ -221,11 +221,15 @@ func (s *deviceSoak) converse(ctx context.Context, seed uint64) error {
 // limits are the same at both ends of a conversation or a visit.
 func (s *deviceSoak) limits(seed uint64) soak.Limits {
 	r := rand.New(rand.NewPCG(seed, 1<<32))
-	return soak.Limits{
+	limits := soak.Limits{
 		Bytes: []int{4 << 10, 128 << 10, 128 << 10, 1 << 20, 4 << 20}[r.IntN(5)],
 		Pause: min([]time.Duration{time.Millisecond, 100 * time.Millisecond, 5 * time.Second}[r.IntN(3)], s.duration/20),
 		Stall: s.stall,
 	}
+	if s.rails {
+		limits.Bulk = []int{0, 16}[r.IntN(2)]
+	}
+	return limits
 }
 
 func (s *deviceSoak) talk(c net.Conn, seed uint64, dialler bool) error {

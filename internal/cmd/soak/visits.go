@@ -52,15 +52,26 @@ func (s *deviceSoak) answerVisit(ctx context.Context, store *soak.Store, c *conn
 	s.check(store.Host(ctx, c, seed, s.limits(seed)))
 }
 
-// visit makes one visit to the peer's store, and reports whether the device moved any of it.
-func (s *deviceSoak) visit(ctx context.Context, seed uint64) (onDevice bool, err error) {
-	t, err := s.dialler()
-	if err != nil {
-		return false, err
+// dialStore outwaits faults on rails, as dial does.
+func (s *deviceSoak) dialStore(ctx context.Context) (*conn.Transport, *conn.MessageConn, error) {
+	for {
+		t, err := s.dialler()
+		if err != nil {
+			return nil, nil, err
+		}
+		c, err := t.DialMessages(ctx, "tcp", s.storeAddress(3-s.host))
+		if err == nil || !s.rails || !sleep(ctx, 500*time.Millisecond) {
+			return t, c, err
+		}
 	}
+}
+
+// visit makes one visit to the peer's store, and reports whether the device moved any of it.
+// On two guests' rails that takes a striped batch.
+func (s *deviceSoak) visit(ctx context.Context, seed uint64) (onDevice bool, err error) {
 	dialling, cancel := context.WithTimeout(ctx, s.stall)
 	defer cancel()
-	c, err := t.DialMessages(dialling, "tcp", s.storeAddress(3-s.host))
+	t, c, err := s.dialStore(dialling)
 	if err != nil {
 		return false, err
 	}
@@ -71,8 +82,12 @@ func (s *deviceSoak) visit(ctx context.Context, seed uint64) (onDevice bool, err
 	moved := c.Stats().OneSided.Bytes
 	s.visits.Add(1)
 	s.batches.Add(tally.Whole)
+	s.striped.Add(tally.Striped)
 	s.cancelled.Add(tally.Cancelled)
 	s.oneSided.Add(moved)
+	if s.rails && s.host != 0 {
+		return tally.Striped > 0, err
+	}
 	return moved > 0, err
 }
 
