@@ -14,7 +14,10 @@ import (
 func (r *MessageRig) Widen(client, server *conn.MessageConn, rails int) {
 	r.Helper()
 	const size = 1 << 20
-	memory, source := r.Alloc(r.Server, 0, size), r.Alloc(r.Client, 0, size)
+	memory, err := r.Server.Alloc(size)
+	require.NoError(r, err)
+	source, err := r.Client.Alloc(size)
+	require.NoError(r, err)
 	w, h := r.Open(server, memory, conn.MayPut)
 	for began := time.Now(); len(client.Info().Rails) != rails || len(server.Info().Rails) != rails; {
 		require.Less(r, time.Since(began), max(testbed.Patience, time.Minute), "still %v and %v", client.Info().Rails, server.Info().Rails)

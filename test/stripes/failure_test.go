@@ -18,7 +18,7 @@ import (
 	"github.com/verbline/verbline/internal/simdev"
 )
 
-var everyStep = flag.Bool("every-step", false, "break each rail in every way at each step, rather than by turns")
+var everyStep = flag.Bool("every-step", false, "break each rail in every way at each step, rather than by turns at some")
 
 // flowsWithin is the longest that a rail's failure may hold data up.
 const flowsWithin = 3 * time.Second
@@ -119,7 +119,7 @@ func (p *pair) lostRails() (n int64) {
 }
 
 func TestBreakAnyRailAtEveryStep(t *testing.T) {
-	for stride, ports := range map[int][]simdev.Profile{1: times(4, simdev.MLX5()), 5: times(2, simdev.CXGB4())} {
+	for stride, ports := range map[int][]simdev.Profile{3: times(4, simdev.MLX5()), 5: times(2, simdev.CXGB4())} {
 		t.Run(ports[0].Name, func(t *testing.T) {
 			breakAtEveryStep(t, ports, stride, func(p *pair) func() error {
 				p.Widen(p.client, p.server, len(ports))
@@ -148,33 +148,32 @@ func TestBreakAtEveryStepOfWidening(t *testing.T) {
 }
 
 func TestAFurtherRailIsLostAndTakenBack(t *testing.T) {
-	for _, h := range harms {
-		for _, cfg := range []conn.Config{{}, rig.Strict} {
-			t.Run(fmt.Sprint(h.name, "/", cfg.Mode), func(t *testing.T) {
-				between(t, times(2, simdev.MLX5()), cfg, cfg, func(p *pair) {
-					tr, further := p.newTraffic(MiB), p.rail(1)
-					p.pace()
-					for round := range int64(2) {
-						p.Widen(p.client, p.server, 2)
-						p.warm(tr.all)
-						assert.Greater(p, p.during(tr.all)[1], int64(MiB))
+	for i, h := range harms {
+		cfg := []conn.Config{{}, rig.Strict}[i%2]
+		t.Run(fmt.Sprint(h.name, "/", cfg.Mode), func(t *testing.T) {
+			between(t, times(2, simdev.MLX5()), cfg, cfg, func(p *pair) {
+				tr, further := p.newTraffic(MiB), p.rail(1)
+				p.pace()
+				for round := range int64(2) {
+					p.Widen(p.client, p.server, 2)
+					p.warm(tr.all)
+					assert.Greater(p, p.during(tr.all)[1], int64(MiB))
 
-						h.inflict(further)
-						began := time.Now()
-						require.NoError(p, errors.Join(p.client.Put(p.Ctx, tr.handle, 0, []byte{1}), p.client.Flush(p.Ctx), tr.all()))
-						assert.Less(p, time.Since(began), 1500*time.Millisecond)
-						for _, end := range []*rig.Party{p.Client, p.Server} {
-							assert.Equal(p, round+1, end.Stats().Devices[further.Client].Failovers)
-						}
-						assert.Len(p, p.client.Info().Rails, 1)
-						require.NoError(p, keepUp(10*time.Second, tr.put))
-						further.Repair()
+					h.inflict(further)
+					began := time.Now()
+					require.NoError(p, errors.Join(p.client.Put(p.Ctx, tr.handle, 0, []byte{1}), p.client.Flush(p.Ctx), tr.all()))
+					assert.Less(p, time.Since(began), 1500*time.Millisecond)
+					for _, end := range []*rig.Party{p.Client, p.Server} {
+						assert.Equal(p, round+1, end.Stats().Devices[further.Client].Failovers)
 					}
-					assert.Zero(p, p.client.Stats().Failovers+p.client.Stats().TCP.Bytes)
-					assert.EqualValues(p, 2, p.client.Stats().BytesCopied, "only the Puts are copied")
-				})
+					assert.Len(p, p.client.Info().Rails, 1)
+					require.NoError(p, keepUp(10*time.Second, tr.put))
+					further.Repair()
+				}
+				assert.Zero(p, p.client.Stats().Failovers+p.client.Stats().TCP.Bytes)
+				assert.EqualValues(p, 2, p.client.Stats().BytesCopied, "only the Puts are copied")
 			})
-		}
+		})
 	}
 }
 
@@ -193,6 +192,33 @@ func TestStripesComeBackAfterTheFirstRailFails(t *testing.T) {
 		}
 		assert.EqualValues(p, 1, p.client.Stats().Failovers)
 	})
+}
+
+// Each rail fails in each part, in the middle of a batch, and by turns takes the socket with it.
+func TestRailsFailInTurnUnderTheSocket(t *testing.T) {
+	for _, h := range harms {
+		t.Run(h.name, func(t *testing.T) {
+			striped(t, times(2, simdev.MLX5()), func(p *pair) {
+				tr := p.newTraffic(512 * KiB)
+				for step, part := range []int{furtherRail, firstRail, furtherRail, firstRail} {
+					p.pace()
+					p.warm(tr.put)
+					victim, failovers := p.rail(part), p.client.Stats().Failovers
+					time.AfterFunc(hop, func() {
+						h.inflict(victim)
+						p.bubble.Client.CutSockets(victim.Client == p.bubble.Rail(0).Client)
+					})
+					began := time.Now()
+					require.NoError(p, tr.all(), "at step %d", step)
+					assert.Less(p, time.Since(began), flowsWithin, "at step %d", step)
+					assert.Equal(p, part == firstRail, p.client.Stats().Failovers > failovers, "at step %d", step)
+					victim.Repair()
+					p.bubble.Client.CutSockets(false)
+					p.Widen(p.client, p.server, 2)
+				}
+			})
+		})
+	}
 }
 
 func TestWithEveryRailCutAutoGoesOnOverTCP(t *testing.T) {

@@ -3,6 +3,7 @@ package stripes
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -27,6 +28,7 @@ type guestEnd struct {
 	memory conn.Buffer // At guest 1 it is the window, and the place of bodies.
 	window conn.Handle
 	seed   byte
+	faults int
 }
 
 // Guest 2's messages have one of these as their header, and then a seed.
@@ -173,9 +175,25 @@ func (e *guestEnd) sharesEvenly(moves map[string]func() error) {
 	}
 }
 
-// outlives keeps checked traffic going while guest 1 suffers a fault on the further rail.
-func (e *guestEnd) outlives(fault testbed.Fault) {
-	point := func(name string) { testbed.Meet(e, fault.Name+" "+name) }
+// A guestHarm returns a fault for a link.
+type guestHarm func(testbed.GuestLink) testbed.Fault
+
+func drop(l testbed.GuestLink) testbed.Fault { return l.Drop(0) }
+
+// These are the parts that a link can have in a striped connection.
+const (
+	firstRail = iota
+	furtherRail
+)
+
+// outlives keeps checked traffic going while one of guest 1's rails is harmed, and until
+// it is striped over again.
+func (e *guestEnd) outlives(harm guestHarm, rail int) {
+	cable := (e.RailOf(e.c.Info()) + rail) % 2
+	fault, victim, sound := harm(e.Links[cable]), e.Links[cable].Device, []string{e.Links[1-cable].Device + ":1"}
+	failovers, lost := e.c.Stats().Failovers, e.Party.Stats().Devices[victim].Failovers
+	e.faults++
+	point := func(name string) { testbed.Meet(e, fmt.Sprint(name, e.faults)) }
 	mend := func() {}
 	var harmed atomic.Bool
 	inflicted := rig.Start(func() error {
@@ -188,26 +206,23 @@ func (e *guestEnd) outlives(fault testbed.Fault) {
 	e.drive(func() {
 		var longest time.Duration
 		for over := false; !over; {
-			over = harmed.Load() && len(e.c.Info().Rails) == 1
-			for _, move := range []func() error{e.put, e.send} {
+			over = harmed.Load() && slices.Equal(e.c.Info().Rails, sound)
+			for _, move := range []func() error{e.put, e.get, e.send} {
 				began := time.Now()
 				require.NoError(e, move())
 				longest = max(longest, time.Since(began))
 			}
 		}
-		e.Logf("%s: the longest transfer took %v", fault.Name, longest.Round(time.Millisecond))
+		e.Logf("%s of %s, the %s rail: the longest transfer took %v", fault.Name, victim, []string{"first", "further"}[rail], longest.Round(time.Millisecond))
 	})
 	require.NoError(e, inflicted())
 	mend()
 	point("mended")
 	e.drive(func() { e.widen(e.put) })
-}
 
-func (e *guestEnd) wantOnlyStripesLost(lost int) {
-	stats := e.c.Stats()
-	assert.Zero(e, stats.Failovers+stats.TCP.Bytes)
-	further := e.Links[1-e.RailOf(e.c.Info())].Device
-	assert.GreaterOrEqual(e, e.Party.Stats().Devices[further].Failovers, int64(lost))
+	assert.Equal(e, rail == firstRail, e.c.Stats().Failovers > failovers, "whether the connection failed over")
+	assert.Greater(e, e.Party.Stats().Devices[victim].Failovers, lost)
+	assert.Zero(e, e.c.Stats().TCP)
 }
 
 func TestTwoHostsStripe(t *testing.T) {
@@ -217,18 +232,17 @@ func TestTwoHostsStripe(t *testing.T) {
 			e.widen(e.put, e.get, e.send)
 			e.sharesEvenly(map[string]func() error{"PutBatch": e.put, "GetBatch": e.get, "bodies": e.send})
 		})
-		further := g.Links[1-g.RailOf(e.c.Info())]
-		faults := []testbed.Fault{further.Drop(0)}
-		if *everyStep {
-			// Soft-RoCE makes no connection on a link that has been down, until it is made anew.
-			down, remove := further.Down(), further.Remove()
-			down.Mend += "; " + remove.Cause + "; " + remove.Mend
-			faults = append(faults, remove, down)
+		e.outlives(drop, furtherRail)
+		e.outlives(testbed.GuestLink.Isolate, firstRail)
+		if !*everyStep {
+			return
 		}
-		for _, fault := range faults {
-			e.outlives(fault)
+		for _, harm := range []guestHarm{testbed.GuestLink.Down, testbed.GuestLink.Remove, testbed.GuestLink.Isolate} {
+			// The cables change parts when the first rail fails, so each has both, and one has the socket.
+			for _, rail := range []int{furtherRail, firstRail, furtherRail, firstRail} {
+				e.outlives(harm, rail)
+			}
 		}
-		e.wantOnlyStripesLost(len(faults))
 	})
 }
 
@@ -242,8 +256,8 @@ func TestTwoHostsStripeOnIWARP(t *testing.T) {
 			g.Logf("PutBatch has %.0f%% on the further rail, and bodies %.0f%%", 100*e.share(e.put), 100*e.share(e.send))
 		})
 		if *everyStep {
-			e.outlives(g.Links[1-g.RailOf(e.c.Info())].Remove())
-			e.wantOnlyStripesLost(1)
+			e.outlives(testbed.GuestLink.Remove, furtherRail)
+			e.outlives(testbed.GuestLink.Remove, firstRail)
 		}
 		assert.Zero(g, e.c.Stats().TCP)
 	})

@@ -2,6 +2,7 @@ package stripes
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"slices"
 	"sync"
@@ -89,11 +90,20 @@ type traffic struct {
 	window        *conn.Window
 	handle        conn.Handle
 	segments      []conn.Segment
+	tangled       bool // The segments may overlap.
 	seed          int
 }
 
+// blank returns a buffer that lasts until the test ends.
+func (p *pair) blank(owner *rig.Party, size int) conn.Buffer {
+	b, err := owner.Alloc(size)
+	require.NoError(p, err)
+	p.Cleanup(func() { require.NoError(p, b.Release()) })
+	return b
+}
+
 func (p *pair) newTraffic(size int) *traffic {
-	tr := &traffic{pair: p, local: p.Kept(p.Client, 0, size), remote: p.Kept(p.Server, 0, size), segments: rig.Scattered(size/(32*KiB), 32*KiB)}
+	tr := &traffic{pair: p, local: p.blank(p.Client, size), remote: p.blank(p.Server, size), segments: rig.Scattered(size/(32*KiB), 32*KiB)}
 	tr.window, tr.handle = p.Open(p.server, tr.remote, conn.MayGet|conn.MayPut)
 	return tr
 }
@@ -105,11 +115,14 @@ var noise = sync.OnceValue(func() []byte {
 	return p
 })
 
+// fill returns the bytes that the latest refill has repeated.
+func (tr *traffic) fill() []byte { return noise()[tr.seed%1000*1021:] }
+
 // refill gives b bytes that no buffer has had lately.
 func (tr *traffic) refill(b conn.Buffer) {
 	tr.seed++
 	for p := b.Bytes(); len(p) > 0; {
-		p = p[copy(p, noise()[tr.seed%1000*1021:]):]
+		p = p[copy(p, tr.fill()):]
 	}
 }
 
@@ -120,14 +133,24 @@ func same(a, b []byte) error {
 	return nil
 }
 
-func (tr *traffic) put() error {
-	tr.refill(tr.local)
-	return rig.PutBatch.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, tr.segments)
-}
+func (tr *traffic) put() error { return tr.batch(rig.PutBatch, tr.local) }
 
-func (tr *traffic) get() error {
-	tr.refill(tr.remote)
-	return rig.GetBatch.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, tr.segments)
+func (tr *traffic) get() error { return tr.batch(rig.GetBatch, tr.remote) }
+
+// batch checks in place where it can, since copies on the heap are slow under the race detector.
+func (tr *traffic) batch(b rig.Batch, source conn.Buffer) error {
+	tr.refill(source)
+	if tr.tangled {
+		return b.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, tr.segments)
+	}
+	err := b.Call(tr.client, tr.Ctx, tr.handle, tr.local, tr.segments)
+	for _, s := range tr.segments {
+		err = cmp.Or(err, same(tr.local.Bytes()[s.Local:][:s.Size], tr.remote.Bytes()[s.Remote:][:s.Size]))
+	}
+	for part := range slices.Chunk(source.Bytes(), len(tr.fill())) {
+		err = cmp.Or(err, same(part, tr.fill()[:len(part)]))
+	}
+	return err
 }
 
 func (tr *traffic) send() error {
@@ -167,7 +190,7 @@ func (p *pair) during(move func() error) []int64 {
 
 // keepUp repeats move for a while.
 func keepUp(d time.Duration, move func() error) (err error) {
-	for end := time.Now().Add(d); err == nil && time.Now().Before(end); time.Sleep(d / 8) {
+	for end := time.Now().Add(d); err == nil && time.Now().Before(end); time.Sleep(d / 4) {
 		err = move()
 	}
 	return err

@@ -134,7 +134,7 @@ func (p *pair) runMixed(seed uint64, rounds int) error {
 		return func() error { return rig.All(send, receive) }
 	}
 	apart, tangled, single := p.newTraffic(MiB), p.newTraffic(MiB), p.newTraffic(64*KiB)
-	tangled.segments = rig.RandomSegments(r, 20, 100*KiB, MiB)
+	tangled.segments, tangled.tangled = rig.RandomSegments(r, 20, 100*KiB, MiB), true
 	return rig.All(
 		bodies(p.client, p.server, p.Client), bodies(p.server, p.client, p.Server),
 		repeat(func(int) error { return rig.InTurn(apart.put, apart.get) }),
@@ -149,7 +149,7 @@ func (p *pair) runMixed(seed uint64, rounds int) error {
 
 func TestMixedTrafficOnUnlikeRails(t *testing.T) {
 	onEachKind(t, func(t *testing.T, port simdev.Profile) {
-		for seed := range uint64(3) {
+		for seed := range uint64(2) { // The slow rail is the first, and then a further one.
 			striped(t, times(3, port), func(p *pair) {
 				p.pace()
 				p.rail(int(seed)).Delay(7*hop, 10)
