@@ -12,6 +12,8 @@ const (
 	NoteAsk    NoteKind = 3 // It asks for an alias of Key on the rail that Value names.
 	NoteForget NoteKind = 4 // The aliases of Key are dead.
 	NoteDown   NoteKind = 5 // The sender has stopped its end of the rail that Value names.
+
+	NoteMarker NoteKind = 11 // It only follows WRITEs, so that a probe has a frame to ask about.
 )
 
 // These go on a further rail.
@@ -57,7 +59,7 @@ func ParseNote(body []byte) (Note, error) {
 	if n.Kind == NoteWant || n.Kind == NoteLine {
 		most = MaxNoteText
 	}
-	if n.Kind < NoteWant || n.Kind > NoteConfirmed || len(n.Text) > most {
+	if n.Kind < NoteWant || n.Kind > NoteMarker || len(n.Text) > most {
 		return Note{}, fmt.Errorf("a note of type %d with %d bytes of text", n.Kind, len(n.Text))
 	}
 	return n, nil

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/verbline/verbline/internal/buffer"
+	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/stream"
 )
@@ -67,7 +68,14 @@ func (l *Link) placeNext() bool {
 	t.start, t.end = at, at+uint64(n)
 	b.pieces.Push(t)
 	b.next, b.turn = t.end, false
+	l.conn.Due.Mark(due.Tick)
 	return true
+}
+
+// bodyAwaitsFirst reports whether the stream may be held up by the first rail's transfers. No
+// frame of its own then follows them, and only a missing frame shows that a path is dead.
+func (l *Link) bodyAwaitsFirst() bool {
+	return l.first.pending.Len() > 0 && (l.bodies.pieces.Len() > 0 || l.bodies.waiting)
 }
 
 // A placer is a Link as its first rail sees it.

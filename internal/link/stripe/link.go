@@ -121,13 +121,16 @@ func (l *Link) Transmit() {
 
 // NeedsTicks implements [link.Link].
 func (l *Link) NeedsTicks() bool {
-	return l.Rail.NeedsTicks() || l.growth.asked || slices.ContainsFunc(l.further, (*rail).needsTicks)
+	return l.Rail.NeedsTicks() || l.growth.asked || l.bodyAwaitsFirst() || slices.ContainsFunc(l.further, (*rail).needsTicks)
 }
 
 // SlowTick implements [link.Link].
 func (l *Link) SlowTick() {
 	l.Rail.SlowTick()
 	l.growth.asked = false
+	if l.bodyAwaitsFirst() && l.first.notes.Len() == 0 {
+		l.tell(wire.Note{Kind: wire.NoteMarker})
+	}
 	for _, r := range l.further {
 		r.slowTick()
 	}
@@ -234,7 +237,7 @@ func (n *firstNotes) NoteSent() { n.first.notes.Pop() }
 
 func (n *firstNotes) NoteArrived(note wire.Note) error {
 	switch l := (*Link)(n); {
-	case l.stopped:
+	case l.stopped, note.Kind == wire.NoteMarker:
 	case note.Kind == wire.NoteWant:
 		return l.wantArrived(note.Text)
 	case note.Kind == wire.NoteLine:

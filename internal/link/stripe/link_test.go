@@ -32,6 +32,8 @@ func (m *muteRail) NoteDue()              {}
 func (m *muteRail) CanOpen() bool         { return true }
 func (m *muteRail) Keys() *buffer.Keys    { return &m.keys }
 func (m *muteRail) StopSending()          { m.stopped = true }
+func (m *muteRail) SlowTick()             {}
+func (m *muteRail) NeedsTicks() bool      { return false }
 func (m *muteRail) Interrupt()            {}
 
 func (m *muteRail) hears(note wire.Note) error { return m.conn.Notes.NoteArrived(note) }
@@ -90,6 +92,28 @@ func TestTheEndOfARailMayOvertakeItsHandshake(t *testing.T) {
 	require.Error(t, first.hears(wire.Note{Kind: wire.NoteDown, Value: 1}))
 	assert.True(t, l.addMute().stopped)
 	assert.False(t, l.addMute().stopped)
+}
+
+// If the path dies after every frame has arrived, only the marker can show it.
+func TestAMarkerFollowsABodyThatAwaitsTheFirstRail(t *testing.T) {
+	l, first := newMuteLink()
+	l.SlowTick()
+	require.Nil(t, first.conn.Notes.NextNote())
+	require.False(t, l.NeedsTicks())
+
+	piece := &transfer{shares: 1}
+	l.bodies.pieces.Push(piece)
+	l.first.push(share{transfer: piece, size: minPiece})
+	require.True(t, l.NeedsTicks())
+	l.SlowTick()
+	l.SlowTick()
+	require.Equal(t, &wire.Note{Kind: wire.NoteMarker}, first.conn.Notes.NextNote())
+	first.conn.Notes.NoteSent()
+	require.Nil(t, first.conn.Notes.NextNote(), "markers must not pile up")
+	require.NoError(t, first.hears(wire.Note{Kind: wire.NoteMarker}))
+
+	first.conn.TransferDone(nil)
+	require.False(t, l.NeedsTicks())
 }
 
 func TestAnAnswerAboutAForgottenKeyIsIgnored(t *testing.T) {
