@@ -156,15 +156,15 @@ func (e *guestEnd) share(move func() error) float64 {
 	return float64(all-first) / float64(all)
 }
 
-// widen moves bytes until a further rail carries some of each kind.
+// widen moves bytes until a further rail carries some of each kind. On iWARP that rail is
+// given up if the peer gets no processor for a second, and must then come back.
 func (e *guestEnd) widen(moves ...func() error) {
 	e.Helper()
 	for _, move := range moves {
-		for began := time.Now(); e.share(move) == 0; {
+		for began := time.Now(); e.share(move) == 0 || len(e.c.Info().Rails) != 2; {
 			require.Less(e, time.Since(began), testbed.Patience, "still %v", e.c.Info().Rails)
 		}
 	}
-	require.Len(e, e.c.Info().Rails, 2)
 }
 
 func (e *guestEnd) sharesEvenly(moves map[string]func() error) {
