@@ -237,7 +237,7 @@ func TestTwoHostsStripe(t *testing.T) {
 		if !*everyStep {
 			return
 		}
-		for _, harm := range []guestHarm{testbed.GuestLink.Down, testbed.GuestLink.Remove, testbed.GuestLink.Isolate} {
+		for _, harm := range []guestHarm{drop, testbed.GuestLink.Down, testbed.GuestLink.Remove, testbed.GuestLink.Isolate} {
 			// The cables change parts when the first rail fails, so each has both, and one has the socket.
 			for _, rail := range []int{furtherRail, firstRail, furtherRail, firstRail} {
 				e.outlives(harm, rail)
