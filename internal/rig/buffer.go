@@ -40,7 +40,13 @@ func Numbers[T conn.Number](b conn.Buffer) []T {
 
 // Transfer sends all of source into sink, and leaves both with the caller.
 func (r *MessageRig) Transfer(from, to *conn.MessageConn, source, sink conn.Buffer) error {
-	sent := Start(func() error { return from.SendBuffer(r.Ctx, nil, Whole(source)) })
+	sent := Start(func() error {
+		whole := Whole(source)
+		if err := from.SendBuffer(r.Ctx, nil, whole); err != nil {
+			return errors.Join(err, whole.Release())
+		}
+		return nil
+	})
 	body, err := to.ReceiveBuffer(r.Ctx, func([]byte, int) conn.Buffer { return Whole(sink) })
 	if err == nil && !bytes.Equal(source.Bytes(), body.Bytes()) {
 		err = errors.New("wrong data")
