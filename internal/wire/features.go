@@ -29,13 +29,16 @@ const (
 	// own. A dialler sets it only if it has several ports, and a listener only if both have.
 	Tethers Features = 1 << 7
 
+	// Stripes lets a message connection that has Tethers open further rails, and send notes.
+	Stripes Features = 1 << 8
+
 	// SharedMemory lets Share lines come between the hello and the offer. A side sets it only if
 	// its Config asks, and a dialler only for a listener on its own host.
 	SharedMemory Features = 1 << 10
 )
 
 // Supported is every feature that this code has and always states.
-const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | Rails | Tethers | systemFeatures
+const Supported = LateRDMA | MorePairs | KeySpans | QueuedOffers | Rails | Tethers | Stripes | systemFeatures
 
 // Has reports whether all of features are in f.
 func (f Features) Has(features Features) bool { return f&features == features }

@@ -176,6 +176,8 @@ func (l *Link) controlArrived(h *wire.Header, body []byte) (staged []byte, place
 		l.controlPending = true
 	case wire.OpReturn:
 		err = l.loans.returned()
+	case wire.OpNote:
+		err = l.noteArrived(body)
 	}
 	return staged, placed, err
 }
