@@ -18,9 +18,9 @@ type block struct {
 	pinned   atomic.Bool // The application has pinned it, which ends when it is freed.
 	references
 
-	keys  []*Key      // These are kept, in order and apart. keysMu guards it.
-	keyed atomic.Bool // This says, without the lock, that keys is not empty.
-	stale bool        // The block has been idle since the pool's last sweep.
+	keys       []*Key      // These are kept, in order and apart. keysMu guards it.
+	keyed      atomic.Bool // This says, without the lock, that keys is not empty.
+	idleSweeps int         // The block has been idle at this many of the pool's sweeps.
 }
 
 // A section counts some of a block's references apart from the rest. While it has any,

@@ -20,10 +20,13 @@ const (
 	maxAllocStep = 2 << 20
 
 	// Idle blocks keep their registrations, which are slow to make. They are kept
-	// within these bounds, for one to two sweeps.
+	// within these bounds.
 	maxIdleBytes  = 256 << 20
 	maxIdleBlocks = 256
-	sweepEvery    = card.LoansIdleFor
+	sweepEvery    = time.Second
+
+	// A block of up to this size outlasts a rest. A larger one goes after one to two sweeps.
+	maxResting = 4 << 20
 )
 
 // small holds blocks on the heap, by the logarithm of their size.
@@ -154,7 +157,7 @@ func (p *Pool) put(b *block) {
 	p.mu.Lock()
 	keep := !b.adopted && !b.pinned.Load() && !p.closed && len(p.idle) < maxIdleBlocks && p.idleBytes+len(b.bytes) <= maxIdleBytes
 	if keep {
-		b.stale = false
+		b.idleSweeps = 0
 		p.idle, p.idleBytes = append(p.idle, b), p.idleBytes+len(b.bytes)
 		if p.sweeper == nil {
 			p.sweeper = time.AfterFunc(sweepEvery, func() { p.sweep(false) })
@@ -171,13 +174,20 @@ func (b *block) close() {
 	b.mapping.Close()
 }
 
+func (b *block) sweepsKept() int {
+	if len(b.bytes) > maxResting {
+		return 1
+	}
+	return int(card.LoansIdleFor / sweepEvery)
+}
+
 func (p *Pool) sweep(all bool) {
 	var retired []*block
 	p.mu.Lock()
 	p.closed = p.closed || all
 	p.idle = slices.DeleteFunc(p.idle, func(b *block) bool {
-		gone := b.stale || all
-		b.stale = true
+		b.idleSweeps++
+		gone := all || b.idleSweeps > b.sweepsKept()
 		if gone {
 			retired, p.idleBytes = append(retired, b), p.idleBytes-len(b.bytes)
 		}

@@ -111,7 +111,7 @@ func TestSlowReaderAndIdlenessAreNoSilentPath(t *testing.T) {
 		require.NoError(b, testbed.Expect(server, 1, MiB))
 		require.NoError(b, sent())
 
-		time.Sleep(10 * time.Second)
+		time.Sleep(30 * time.Second) // The loans are recalled meanwhile.
 		requests := b.Fabric.Requests()
 		time.Sleep(10 * time.Minute)
 		assert.Equal(b, requests, b.Fabric.Requests(), "there are no heartbeats")
