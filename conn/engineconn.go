@@ -212,17 +212,17 @@ func (s *engineConn) info() Info { return s.linkInfo().without(s.unshared.Load()
 func (s *engineConn) linkInfo() Info {
 	port, onLink, cause := s.engine.Path()
 	if s.engine.Durable() {
-		return Info{SharedMemory: true}
+		return Info{SharedMemory: true, RailInfo: noRails}
 	}
 	if onLink {
 		rails := []string{ports.ID{Device: port.Device, Num: port.Num}.String()}
 		rails = append(rails, s.stripes.further()...)
-		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU, Rails: rails}
+		return Info{RDMA: true, Device: port.Device, Port: port.Num, GID: port.GID, Protocol: port.Protocol, MTU: port.MTU, RailInfo: railInfo(rails...)}
 	}
 	if cause == nil {
 		cause = s.rejoiner.lastFailure() // It has never had a link.
 	}
-	return Info{Fallback: fallback(cause)}
+	return Info{Fallback: fallback(cause), RailInfo: noRails}
 }
 
 func (s *engineConn) awaitsRDMA() bool {

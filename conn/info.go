@@ -5,6 +5,9 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
+	"strings"
+	"sync"
 
 	"github.com/verbline/verbline/internal/handshake"
 )
@@ -21,17 +24,17 @@ type Info struct {
 	Protocol string     // Protocol is "RoCE v2", "RoCE v1", "iWARP" or "InfiniBand".
 	MTU      int        // MTU is the path's MTU, in bytes.
 
-	// Rails names the local ports that the connection uses, such as "mlx5_0:1". The first
-	// carries its frames, and is the one that the fields above describe.
-	Rails []string
+	// RailInfo gives Info the field Rails. It is set in the Info of every connection, and
+	// nil in the zero Info.
+	*RailInfo
 
 	// Fallback says why the connection is on TCP, whether it fell back or failed
 	// over. Under [RequireRDMA] it says why the link was lost, and nothing carries the
 	// connection. It is a [*FallbackError].
 	Fallback error
 
-	// SharedMemory reports whether the connection is on shared memory. No other field is
-	// then set. Such a connection never changes its link.
+	// SharedMemory reports whether the connection is on shared memory. The fields above
+	// are then empty. Such a connection never changes its link.
 	SharedMemory bool
 
 	// SharedMemoryFallback says why it is not, if [Config.SharedMemory] is set. It is a
@@ -39,6 +42,24 @@ type Info struct {
 	// ReasonNoDevice where the system lacks or forbids what is needed.
 	SharedMemoryFallback error
 }
+
+// RailInfo is the part of [Info] that is a list. Equal lists share one RailInfo, so that
+// Infos can be compared with == and used as keys. It must not be changed.
+type RailInfo struct {
+	// Rails names the local ports that the connection uses, such as "mlx5_0:1". The first
+	// carries its frames, and is the one that Info's other fields describe.
+	Rails []string
+}
+
+// railInfos holds one for each list that has been seen. A host has few.
+var railInfos sync.Map
+
+func railInfo(rails ...string) *RailInfo {
+	shared, _ := railInfos.LoadOrStore(strings.Join(rails, " "), &RailInfo{slices.Clip(rails)})
+	return shared.(*RailInfo)
+}
+
+var noRails = railInfo()
 
 // InfoOf describes c, or reports false if c is not from this package. It sees
 // through wrappers with a NetConn method, such as [crypto/tls.Conn].

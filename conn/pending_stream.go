@@ -280,7 +280,7 @@ func (c *pendingStream) info() Info {
 	if conn := c.current(); conn != nil {
 		return conn.info()
 	}
-	return Info{Fallback: fallback(handshake.ErrSlowServer)}
+	return Info{Fallback: fallback(handshake.ErrSlowServer), RailInfo: noRails}
 }
 
 func (c *pendingStream) stats() ConnStats {

@@ -187,7 +187,7 @@ func (c *plainConn) Close() error {
 
 func (c *plainConn) info() Info {
 	c.decide(errPlainClient)
-	return Info{Fallback: c.why}.without(c.unshared)
+	return Info{Fallback: c.why, RailInfo: noRails}.without(c.unshared)
 }
 
 func (c *plainConn) stats() ConnStats {

@@ -59,7 +59,7 @@ func (e reportedEnd) reportsLoss(tb testing.TB) {
 	require.Error(tb, failure)
 	info := e.info()
 	require.False(tb, info.RDMA, "on RDMA after %v", failure)
-	assert.Equal(tb, conn.Info{Fallback: info.Fallback}, info, "only a live link has a device")
+	assert.Equal(tb, conn.Info{Fallback: info.Fallback, RailInfo: &conn.RailInfo{}}, info, "only a live link has a device")
 	assert.NotEmpty(tb, rig.ReasonOf(tb, info.Fallback).Reason)
 	e.isListed(tb, info, 0)
 }

@@ -281,3 +281,15 @@ func TestPeerWithoutRailsGetsTheFirstAddress(t *testing.T) {
 		})
 	}
 }
+
+// Programs that were written before Rails compare Infos.
+func TestInfoIsComparableAndEveryConnectionHasRails(t *testing.T) {
+	r := rig.Simulate(t, simdev.MLX5(), rig.Strict)
+	client, _ := r.Pair()
+	seen := map[conn.Info]bool{rig.InfoOf(t, client): true}
+	assert.True(t, seen[rig.InfoOf(t, client)])
+	assert.Len(t, rig.InfoOf(t, client).Rails, 1)
+
+	plain, _ := rig.TCPOnly(t, conn.Config{}).Pair()
+	assert.Empty(t, rig.InfoOf(t, plain).Rails)
+}

@@ -198,7 +198,7 @@ func (n *neighbour) dialMessages() *conn.MessageConn {
 
 func requireShared(t *testing.T, info conn.Info) {
 	t.Helper()
-	require.Equal(t, conn.Info{SharedMemory: true}, info)
+	require.Equal(t, conn.Info{SharedMemory: true, RailInfo: &conn.RailInfo{}}, info)
 }
 
 func echo(c net.Conn, n int) error {
