@@ -25,8 +25,9 @@ type device struct {
 	refs atomic.Int64
 	gone atomic.Bool
 
-	mu       sync.Mutex
-	watchers map[uint64]func(error) // Each is called when the queues with its tag fail.
+	mu        sync.Mutex
+	watchers  map[uint64]func(error) // Each is called when the queues with its tag fail.
+	firstGIDs map[int]firstGID       // It is by port.
 }
 
 // openDevice returns a device with one reference. The caller holds h.mu.
@@ -47,6 +48,7 @@ func openDevice(h *Host, driver verbs.Driver, name string) (*device, error) {
 	for class := range d.pools {
 		d.pools[class].dev, d.pools[class].class, d.pools[class].growing = d, Class(class), newTurn()
 	}
+	d.forgetGIDs()
 	d.retain()
 	go d.watchEvents()
 	return d, nil
@@ -140,6 +142,7 @@ func (d *device) watchEvents() {
 			return
 		}
 		if event.Type.ChangesPort() {
+			d.forgetGIDs()
 			d.host.survey.portChanged()
 		}
 		if meaning, fatal := fatalEvents[event.Type]; fatal {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"time"
 
 	"github.com/verbline/verbline/internal/hint"
 	"github.com/verbline/verbline/internal/ports"
@@ -107,11 +108,45 @@ func (d *device) activePort(num uint8) (Port, verbs.PortAttr, error) {
 		return Port{}, attr, &OpError{Op: fmt.Sprintf("use port %d", num), Device: d.name, Err: ErrPortDown, Hint: advice}
 	}
 	port := Port{Device: d.name, Num: int(num), IWARP: d.attr.IWARP, MTU: attr.MTU}
+	first := d.firstGID(port, attr)
+	port.GID, port.Protocol = first.gid, first.protocol
+	return port, attr, nil
+}
+
+// A firstGID is how a port is shown until a queue pair has a path.
+type firstGID struct {
+	gid      netip.Addr
+	protocol string
+	read     time.Time
+}
+
+// firstGIDFor is how long the queue pairs of a port share one reading, unless the port has
+// an event. Not every device raises one for a change of GID.
+const firstGIDFor = time.Second
+
+func (d *device) firstGID(port Port, attr verbs.PortAttr) firstGID {
+	d.mu.Lock()
+	known := d.firstGIDs
+	first := known[port.Num]
+	d.mu.Unlock()
+	if first.gid.IsValid() && time.Since(first.read) < firstGIDFor {
+		return first
+	}
 	d.describe(&port, attr, 0)
-	if port.Protocol == hint.RoCEv1 && d.hasRoCEv2(num) {
+	if port.Protocol == hint.RoCEv1 && d.hasRoCEv2(uint8(port.Num)) {
 		port.Protocol = hint.RoCEv2
 	}
-	return port, attr, nil
+	first = firstGID{port.GID, port.Protocol, time.Now()}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	known[port.Num] = first // After an event this map is no longer the device's.
+	return first
+}
+
+func (d *device) forgetGIDs() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.firstGIDs = map[int]firstGID{}
 }
 
 // hasRoCEv2 is for a port whose first GID is of version 1. The kernel begins the table with

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -177,5 +178,26 @@ func TestQueuesThatAPassingFaultShortenedGrowBack(t *testing.T) {
 		require.Less(r, r.mustLone().Caps().SendDepth, leanSendDepth)
 		time.Sleep(reprobeAfter + 1)
 		assert.Equal(r, leanSendDepth, r.mustLone().Caps().SendDepth)
+	})
+}
+
+func TestQueuePairsShareAReadingOfTheFirstGID(t *testing.T) {
+	onMLX5(t, func(r *rig) {
+		readings := func() int {
+			before := r.clientSim.Count("GID")
+			assert.Equal(r, "RoCE v2", r.mustLone().Port().Protocol)
+			return r.clientSim.Count("GID") - before
+		}
+		assert.NotZero(r, readings())
+		assert.Zero(r, readings())
+
+		time.Sleep(firstGIDFor)
+		assert.NotZero(r, readings(), "when it is old")
+
+		device := r.clientSim.DeviceNames()[0]
+		r.clientSim.SetPortState(device, verbs.PortDown)
+		r.clientSim.SetPortState(device, verbs.PortActive)
+		synctest.Wait()
+		assert.NotZero(r, readings(), "after an event")
 	})
 }
