@@ -93,6 +93,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 		dialSocket: (*net.Dialer).DialContext,
 		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{}, endedDevices: deviceTotals{},
 	}
+	t.side.Workers = &t.workers
 	for i := range t.events {
 		t.events[i] = map[Reason]int64{}
 	}

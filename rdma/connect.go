@@ -75,9 +75,12 @@ func (q *QueuePair) connect(ctx context.Context, data []byte, peerMTU int) error
 }
 
 // request calls rdma_connect. Soft-iWARP makes a whole TCP connection inside that
-// call, which the driver interrupts only once the peer's port has proved silent. So the
-// call runs on its own goroutine, which request may abandon.
+// call, which the driver interrupts only once the peer's port has proved silent. So on
+// iWARP the call runs on its own goroutine, which request may abandon.
 func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
+	if !q.dev.attr.IWARP {
+		return q.requestError(ctx, q.id.raw.Connect(ctx, param))
+	}
 	var err error
 	done := make(chan struct{})
 	q.setBusyUntil(done)
@@ -99,6 +102,11 @@ func (q *QueuePair) request(ctx context.Context, param verbs.ConnParam) error {
 			return contextError(ctx, "connect", q.dev.name)
 		}
 	}
+	return q.requestError(ctx, err)
+}
+
+// requestError explains what rdma_connect has returned.
+func (q *QueuePair) requestError(ctx context.Context, err error) error {
 	switch {
 	case err != nil && errors.Is(err, ctx.Err()):
 		return contextError(ctx, "connect", q.dev.name)

@@ -176,7 +176,7 @@ func (r *answerRounds) round(ctx context.Context, offer *wire.Offer, timeout tim
 	if err := r.lines.Send(&wire.Line{Offer: offer}); err != nil {
 		return Outcome{}, false, err
 	}
-	a := beginAttempt(ctx, r.lines, r.PathTimeoutWith(r.hello.Terms))
+	a := r.beginAttempt(ctx, r.lines, r.PathTimeoutWith(r.hello.Terms))
 	a.adopted = r.release
 	defer a.limit(timeout)()
 

@@ -35,10 +35,10 @@ type attempt struct {
 	peerWantsMore bool
 }
 
-func beginAttempt(ctx context.Context, lines Lines, pathTimeout time.Duration) *attempt {
+func (s *Side) beginAttempt(ctx context.Context, lines Lines, pathTimeout time.Duration) *attempt {
 	ctx, cancel := context.WithCancelCause(ctx)
 	a := &attempt{ctx: ctx, lines: lines, step: make(chan *wire.Line, maxPairs), cancel: cancel, heard: make(chan struct{}), pathTimeout: pathTimeout}
-	go func() {
+	s.Workers.Go(func() {
 		defer close(a.heard)
 		a.verdict, a.err = a.awaitVerdict()
 		if a.err != nil {
@@ -46,7 +46,7 @@ func beginAttempt(ctx context.Context, lines Lines, pathTimeout time.Duration) *
 		} else if a.verdict != nil {
 			cancel(a.verdict)
 		}
-	}()
+	})
 	return a
 }
 

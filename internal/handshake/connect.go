@@ -138,7 +138,10 @@ func blamesPort(r *Refusal) bool {
 }
 
 func (d *dialAttempt) tryEndpoint(w *way, made func()) (stage, error) {
-	r := request{host: d.Host, options: d.options, source: w.source, endpoint: w.endpoint, token: d.token, pathTimeout: d.pathTimeout, made: made}
+	r := request{
+		host: d.Host, workers: d.Workers, options: d.options, source: w.source, endpoint: w.endpoint,
+		token: d.token, pathTimeout: d.pathTimeout, made: made,
+	}
 	send := r.repeat
 	if w.endpoint.IWARP || d.deadPaths.Get(w.routeTo(d.Remote.Addr())) != nil {
 		send = r.once // On iWARP, TCP does the repeating, and a dead path is probed again anyway.

@@ -116,7 +116,7 @@ func (s *Side) followOffer(ctx context.Context, lines Lines, offer *wire.Offer, 
 }
 
 func (d *dialAttempt) beginRound(lines Lines, token []byte) {
-	d.attempt, d.token = beginAttempt(d.whole, lines, d.PathTimeoutWith(d.offer.Terms)), token
+	d.attempt, d.token = d.beginAttempt(d.whole, lines, d.PathTimeoutWith(d.offer.Terms)), token
 	d.rounds++
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/internal/workers"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -25,6 +26,7 @@ const (
 // A request asks an endpoint for a connection through rdma_cm.
 type request struct {
 	host     *rdma.Host
+	workers  *workers.Pool
 	options  rdma.Options
 	source   netip.Addr // If it is not valid, the routes choose.
 	endpoint wire.Endpoint
@@ -48,7 +50,7 @@ func (r request) repeat(ctx context.Context) reply {
 	replies, out := make(chan reply), 0
 	send := func() {
 		out++
-		go func() { replies <- r.once(ctx) }()
+		r.workers.Go(func() { replies <- r.once(ctx) })
 	}
 	defer func() {
 		cancel()

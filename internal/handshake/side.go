@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbline/verbline/internal/pace"
 	"github.com/verbline/verbline/internal/wire"
+	"github.com/verbline/verbline/internal/workers"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -34,6 +35,7 @@ const minTimeToJudge = time.Second
 // Settings are what a Transport's Config says about handshakes.
 type Settings struct {
 	Host       *rdma.Host
+	Workers    *workers.Pool
 	Options    rdma.Options
 	Port       uint16
 	Networks   []netip.Prefix

@@ -15,7 +15,8 @@ import (
 // adopt hands fd to Go's netpoller, so that waiting on it parks a goroutine and
 // not a thread. The file owns fd, which is closed on failure.
 func adopt(fd int, name string) (*os.File, syscall.RawConn, error) {
-	if err := unix.SetNonblock(fd, true); err != nil {
+	// These descriptors have no other flag to keep, so it need not be asked for.
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
 		_ = unix.Close(fd)
 		return nil, nil, err
 	}

@@ -117,8 +117,17 @@ func (p *pattern) decode(body []byte) *Line {
 	return line
 }
 
+// These are the three lines that end most handshakes.
+const readyJSON, yesJSON = `{"ready":{}}`, `{"verdict":{}}`
+
 // marshal returns l's JSON, which the caller must not change.
 func (l *Line) marshal() ([]byte, error) {
+	switch r, v := l.Ready, l.Verdict; {
+	case r != nil && *l == Line{Ready: r} && *r == Ready{}:
+		return []byte(readyJSON), nil
+	case v != nil && *l == Line{Verdict: v} && *v == Verdict{}:
+		return []byte(yesJSON), nil
+	}
 	if kept := encoded.of(l); kept != nil && kept.Load() != nil {
 		if body := kept.Load().encode(l); body != nil {
 			return body, nil
@@ -133,6 +142,12 @@ func (l *Line) marshal() ([]byte, error) {
 
 // unmarshal decodes body, which it takes over.
 func unmarshal(body []byte) (*Line, error) {
+	switch string(body) {
+	case readyJSON:
+		return &Line{Ready: new(Ready)}, nil
+	case yesJSON:
+		return &Line{Verdict: new(Verdict)}, nil
+	}
 	for _, p := range []*pattern{decoded.hello.Load(), decoded.offer.Load()} {
 		if line := p.decode(body); line != nil {
 			return line, nil

@@ -63,3 +63,20 @@ func TestRepeatedHellosAreToldApart(t *testing.T) {
 		checkRepeat(t, &Line{Hello: &Hello{From: netip.MustParseAddrPort("192.0.2.1:1"), Later: &Reason{Code: "lazy"}}}, change)
 	}
 }
+
+func TestBareLinesAreToldApart(t *testing.T) {
+	for _, change := range []func(*Line){
+		func(l *Line) { l.Ready.Identity = &Identity{QP: 1} },
+		func(l *Line) { l.Verdict = &Verdict{} },
+	} {
+		checkRepeat(t, &Line{Ready: &Ready{}}, change)
+	}
+	for _, change := range []func(*Line){
+		func(l *Line) { l.Verdict.Refusal = &Reason{Code: "path"} },
+		func(l *Line) { l.Verdict.More = true },
+		func(l *Line) { l.Verdict.Contact = &Contact{} },
+		func(l *Line) { l.Ready = &Ready{} },
+	} {
+		checkRepeat(t, &Line{Verdict: &Verdict{}}, change)
+	}
+}
