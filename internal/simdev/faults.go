@@ -170,6 +170,19 @@ func (h *Host) Count(call string) int {
 	return n
 }
 
+// Counts is [Host.Count] for each kind of call that has been made, by its narrowest name.
+func (h *Host) Counts() map[string]int {
+	h.f.mu.Lock()
+	defer h.f.unlock()
+	counts := map[string]int{}
+	for c := range numCalls {
+		if n := h.faults.counts[c]; n > 0 {
+			counts[c.String()] = n
+		}
+	}
+	return counts
+}
+
 // LoseConnectRequests makes the host's next n rdma_cm connection requests vanish,
 // as a datagram can on RoCE and InfiniBand. Connect succeeds, and neither side ever
 // gets an event. Negative n means for ever, and 0 cancels.

@@ -1,8 +1,10 @@
 package speed
 
 import (
+	"context"
 	"io"
 	"net"
+	"os"
 	"testing"
 	"time"
 
@@ -11,40 +13,64 @@ import (
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/internal/verbs"
 )
 
 // BenchmarkDeviceShortConnection compares a dial, an exchange of 64 B and a close with the
-// same on package net. The two take turns, each of which lasts until both ends have let go.
+// same on package net and on bare rdma_cm. They take turns, in which each connection lasts until
+// both ends have closed it. In a guest it also counts their system calls.
 func BenchmarkDeviceShortConnection(b *testing.B) {
 	for _, device := range testbed.Devices(b) {
-		for name, cfg := range map[string]conn.Config{"lazy": {LazyRDMA: true}, "RDMA": rig.Strict} {
-			b.Run(device+"/"+name, func(b *testing.B) {
-				r := rig.OnDevice(b, device, cfg)
-				own := shortConnections(b, r.ListenAfresh(), func(address string) (net.Conn, error) {
-					return r.Client.DialContext(b.Context(), "tcp", address)
-				})
-				plain := shortConnections(b, rig.ListenPlain(b), func(address string) (net.Conn, error) {
-					return new(net.Dialer).DialContext(b.Context(), "tcp", address)
-				})
-				own()
-				var ownTime, plainTime time.Duration
-				for b.Loop() {
-					ownTime += own()
-					plainTime += plain()
+		b.Run(device, func(b *testing.B) {
+			driver, err := verbs.System()
+			require.NoError(b, err)
+			strict, lazy := rig.OnDevice(b, device, rig.Strict), rig.OnDevice(b, device, conn.Config{LazyRDMA: true})
+			kinds := []struct {
+				name     string
+				exchange func() error
+				took     time.Duration
+			}{
+				{name: "verbline", exchange: shortConnections(strict.ListenAfresh(), strict.Client.DialContext)},
+				{name: "rdma_cm", exchange: cmConnections(b, driver, driver, device)},
+				{name: "lazy", exchange: shortConnections(lazy.ListenAfresh(), lazy.Client.DialContext)},
+				{name: "net", exchange: shortConnections(rig.ListenPlain(b), new(net.Dialer).DialContext)},
+			}
+			for _, kind := range kinds {
+				turn(b, kind.exchange)
+			}
+			for b.Loop() {
+				for i := range kinds {
+					kinds[i].took += turn(b, kinds[i].exchange)
 				}
-				b.ReportMetric(float64(ownTime)/float64(b.N*connectionsPerTurn), "ns/op")
-				b.ReportMetric(float64(plainTime)/float64(b.N*connectionsPerTurn), "net-ns/op")
-				b.ReportMetric(float64(ownTime)/float64(plainTime), "verbline/net")
-				require.Equal(b, cfg.LazyRDMA, r.Client.Stats().RDMAOpened == 0)
-			})
-		}
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(float64(kinds[0].took)/float64(kinds[1].took), "verbline/rdma_cm")
+			for _, kind := range kinds {
+				b.ReportMetric(float64(kind.took)/float64(b.N*connectionsPerTurn), kind.name+"-ns/op")
+				if os.Getenv("VERBLINE_TEST_GUEST") == "1" {
+					calls := systemCalls(b, func() { turn(b, kind.exchange) })
+					b.ReportMetric(float64(calls)/connectionsPerTurn, kind.name+"-syscalls/op")
+				}
+			}
+			require.Zero(b, lazy.Client.Stats().RDMAOpened)
+		})
 	}
 }
 
 const connectionsPerTurn = 100
 
-// shortConnections serves l, and returns a function that times one turn.
-func shortConnections(b *testing.B, l net.Listener, dial func(address string) (net.Conn, error)) (turn func() time.Duration) {
+func turn(tb testing.TB, exchange func() error) time.Duration {
+	began := time.Now()
+	for range connectionsPerTurn {
+		if err := exchange(); err != nil {
+			tb.Fatal(err)
+		}
+	}
+	return time.Since(began)
+}
+
+// shortConnections serves l, and returns a function that makes one connection to it.
+func shortConnections(l net.Listener, dial func(ctx context.Context, network, address string) (net.Conn, error)) (exchange func() error) {
 	served := make(chan error)
 	go func() {
 		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
@@ -55,8 +81,8 @@ func shortConnections(b *testing.B, l net.Listener, dial func(address string) (n
 		}
 	}()
 	buffer, address := make([]byte, 64), l.Addr().String()
-	exchange := func() error {
-		c, err := dial(address)
+	return func() error {
+		c, err := dial(context.Background(), "tcp", address)
 		if err != nil {
 			return err
 		}
@@ -65,14 +91,5 @@ func shortConnections(b *testing.B, l net.Listener, dial func(address string) (n
 			func() error { _, err := io.ReadFull(c, buffer); return err },
 			c.Close,
 			func() error { return <-served })
-	}
-	return func() time.Duration {
-		began := time.Now()
-		for range connectionsPerTurn {
-			if err := exchange(); err != nil {
-				b.Fatal(err)
-			}
-		}
-		return time.Since(began)
 	}
 }
