@@ -68,7 +68,8 @@ func prepareEngineConn(t *Transport, socket net.Conn, peer wire.Terms, r role) (
 	s.holders.Store(2)
 	cfg := engine.Config{
 		Socket: socket, Window: handshake.ByteWindow(r.messages), PeerWindow: peer.Window,
-		Strict: s.strict, ShareKeys: t.cfg.ShareKeys, EagerLimit: t.cfg.EagerLimit, Spin: t.spin, Sweeper: &t.sweeper, Workers: &t.workers,
+		Strict: s.strict, ShareKeys: t.cfg.ShareKeys, EagerLimit: t.cfg.EagerLimit,
+		Spin: t.spin, Sweeper: &t.sweeper, Ticker: &t.ticker, Workers: &t.workers,
 		Owner: (*engineOwner)(s), PathTimeout: t.side.PathTimeoutWith(peer), Degraded: t.recordDegraded,
 		Vanished: s.vanished, Kernel: kernelUnder(socket), Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}

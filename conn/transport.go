@@ -33,6 +33,7 @@ type Transport struct {
 	invalid error // If the Config or the environment is invalid, every dial and listen returns this.
 	side    *handshake.Side
 	sweeper progress.Sweeper
+	ticker  progress.Ticker
 	workers workers.Pool
 	spin    progress.SpinPolicy
 	pool    *buffer.Pool

@@ -39,6 +39,7 @@ type Config struct {
 
 	Spin    progress.SpinPolicy
 	Sweeper *progress.Sweeper
+	Ticker  *progress.Ticker
 	Workers *workers.Pool
 	Owner   Owner
 

@@ -111,7 +111,8 @@ func newPeerWith(t *testing.T, features wire.Features, profile simdev.Profile, s
 	cfg := engine.Config{
 		Socket: socket, Window: handshake.ByteWindow(messages), PeerWindow: peerWindow, Strict: strict,
 		Features: features, Kernel: socket,
-		EagerLimit: 4 << 10, Sweeper: new(progress.Sweeper), Owner: &p.owner, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
+		EagerLimit: 4 << 10, Sweeper: new(progress.Sweeper), Ticker: new(progress.Ticker),
+		Owner: &p.owner, Explain: handshake.Explain, PeerCause: handshake.PeerCause,
 	}
 	if features.Has(wire.Tethers) {
 		cfg.Rails = deadRails{}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/progress"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -15,7 +16,7 @@ const (
 
 	// ackGap is how long a peer that has acknowledged something is taken to be running.
 	// It is several times as long as that peer may put off the next acknowledgement.
-	ackGap = 5 * ackDelay
+	ackGap = 5 * progress.TickWithin
 )
 
 func (e *Engine) tailsAgreed() bool { return e.cfg.Features.Has(wire.TailAtClose) && !e.cfg.Strict }

@@ -7,24 +7,19 @@ import (
 	"github.com/verbline/verbline/internal/path"
 )
 
-const (
-	// An acknowledgement waits one to two of these for a frame to ride on.
-	ackDelay = 10 * time.Millisecond
-
-	// Longer waits are counted in slow ticks rather than read off the clock, so
-	// that a process that was paused does not blame its peer on waking.
-	slowTick = 250 * time.Millisecond
-)
+// Long waits are counted in slow ticks rather than read off the clock, so
+// that a process that was paused does not blame its peer on waking.
+const slowTick = 250 * time.Millisecond
 
 // inSlowTicks rounds d up.
 func inSlowTicks(d time.Duration) int { return int((d + slowTick - 1) / slowTick) }
 
 // timer gives the layers their ticks. It runs only while something is in flight or on loan.
 type timer struct {
-	*time.Timer
+	*time.Timer // It is for the slow ticks of a connection that has no others.
 
-	// This is due.Tick while the timer will fire within ackDelay, and otherwise 0.
-	// dispatch masks it out, so that a busy connection does not reset the timer for each frame.
+	// This is due.Tick while the Ticker owes a tick, and otherwise 0.
+	// dispatch masks it out, so that a busy connection does not ask again for each frame.
 	arranged due.Work
 
 	lastSlowTick time.Time
@@ -36,23 +31,52 @@ type timer struct {
 
 func (e *Engine) armAckTimer() {
 	e.timer.arranged = due.Tick
-	e.tickIn(ackDelay)
+	if !e.stream.End.Ended() {
+		e.cfg.Ticker.Add((*tickedEngine)(e))
+	}
+}
+
+// A tickedEngine is an engine as the Ticker sees it.
+type tickedEngine Engine
+
+// Tick implements [progress.Ticked]. A slow tick may unpin memory, so it gets a goroutine,
+// as does one that must wait for the lock.
+func (t *tickedEngine) Tick() {
+	e := (*Engine)(t)
+	if e.mu.TryLock() {
+		if now := time.Now(); now.Sub(e.timer.lastSlowTick) < slowTick {
+			e.tick(now)
+			e.unlock()
+			return
+		}
+		e.mu.Unlock()
+	}
+	go e.locked(func() { e.tick(time.Now()) })
 }
 
 func (e *Engine) tickIn(d time.Duration) {
 	switch {
 	case e.stream.End.Ended():
 	case e.timer.Timer == nil:
-		e.timer.Timer = time.AfterFunc(d, e.tick)
+		e.timer.Timer = time.AfterFunc(d, e.timerFired)
 	default:
 		e.timer.Reset(d)
 	}
 }
 
-// tick is called without the lock, when the timer fires.
-func (e *Engine) tick() {
+// timerFired is called without the lock.
+func (e *Engine) timerFired() {
 	e.mu.Lock()
 	defer e.unlock()
+	if e.timer.arranged == 0 {
+		e.tick(time.Now())
+	}
+}
+
+func (e *Engine) tick(now time.Time) {
+	if e.stream.End.Ended() {
+		return
+	}
 	e.timer.arranged = 0
 	e.due.Take(due.Tick)
 	e.stream.Tick()
@@ -60,7 +84,6 @@ func (e *Engine) tick() {
 		e.routes.tick()
 	}
 	e.announceIfBusy()
-	now := time.Now()
 	if acked := e.stream.Out.Acked(); acked != e.timer.acked {
 		e.timer.acked, e.timer.ackedAt = acked, now
 	}
