@@ -32,6 +32,7 @@ type Transport struct {
 	invalid error // If the Config or the environment is invalid, every dial and listen returns this.
 	side    *handshake.Side
 	sweeper progress.Sweeper
+	ticker  progress.Ticker
 	workers workers.Pool
 	spin    progress.SpinPolicy
 	pool    *buffer.Pool
@@ -94,6 +95,7 @@ func newTransport(cfg Config, host *rdma.Host) *Transport {
 		dialSocket: (*net.Dialer).DialContext,
 		conns:      map[connection]struct{}{}, listeners: map[*listener]struct{}{}, lastSeen: map[cause]time.Time{}, endedDevices: deviceTotals{},
 	}
+	t.side.Workers = &t.workers
 	for i := range t.events {
 		t.events[i] = map[Reason]int64{}
 	}
