@@ -442,3 +442,21 @@ func TestRegistrationsAloneLetTheirDeviceGo(t *testing.T) {
 		})
 	}
 }
+
+// Deleting a device blocks until every process has closed it, and here no connection notices.
+func TestGuestPinnedMemoryAloneLetsItsDeviceGo(t *testing.T) {
+	testbed.Guest(t)
+	testbed.EachDevice(t, func(t *testing.T, device string) {
+		link, _ := testbed.LinkOf(device)
+		p := rig.NewParty(t, nil, conn.Config{Device: device})
+		store, err := p.Alloc(4 * MiB)
+		require.NoError(t, err)
+		require.NoError(t, p.Pin(t.Context(), store))
+		require.GreaterOrEqual(t, p.Stats().Pinned, int64(4*MiB))
+
+		testbed.Shell(t, link.Remove().Cause)
+		defer testbed.Shell(t, link.Remove().Mend)
+		testbed.Eventually(t, "nothing is pinned", func() bool { return p.Stats().Pinned == 0 })
+		require.NoError(t, store.Release())
+	})
+}
