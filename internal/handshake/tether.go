@@ -78,7 +78,8 @@ func (a *Anchor) Tether(ctx context.Context, avoid link.Port, askHost bool) (lin
 			ways = append(ways, w)
 		}
 	}
-	return s.race(ctx, peer.arrange(ways, began))
+	ctx, cancel := context.WithCancel(ctx)
+	return s.race(ctx, cancel, peer.arrange(ways, began))
 }
 
 // waysTo puts last the ways that share an address with the socket, which is likely to have failed.
@@ -119,8 +120,8 @@ type tetherTry struct {
 }
 
 // race begins each way when the one before has failed or is slow, so a dead rail costs little.
-func (s tetherSearch) race(ctx context.Context, ways []tetherWay) (_ link.Tether, found path.Finding) {
-	ctx, cancel := context.WithCancel(ctx)
+// It ends ctx with cancel, and returns when no try is left.
+func (s tetherSearch) race(ctx context.Context, cancel context.CancelFunc, ways []tetherWay) (_ link.Tether, found path.Finding) {
 	tries, out := make(chan tetherTry), 0
 	defer func() {
 		cancel()
@@ -131,16 +132,19 @@ func (s tetherSearch) race(ctx context.Context, ways []tetherWay) (_ link.Tether
 		}
 	}()
 
-	for out > 0 || len(ways) > 0 && ctx.Err() == nil {
+	for {
 		var next <-chan time.Time
-		if len(ways) > 0 && ctx.Err() == nil {
+		switch {
+		case len(ways) > 0 && ctx.Err() == nil:
 			w := ways[0]
 			ways, out, next = ways[1:], out+1, time.After(nextTryAfter)
 			go func() {
 				t, err := s.try(ctx, w)
 				tries <- tetherTry{w, t, err}
 			}()
-		} else if found == path.Refused {
+		case out == 0:
+			return nil, found
+		case found == path.Refused:
 			defer time.AfterFunc(afterRefusal, cancel).Stop()
 		}
 		select {
@@ -160,7 +164,6 @@ func (s tetherSearch) race(ctx context.Context, ways []tetherWay) (_ link.Tether
 			}
 		}
 	}
-	return nil, found
 }
 
 var errUselessPort = errors.New("the route leads through a port that is of no use")
