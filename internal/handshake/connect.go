@@ -27,6 +27,13 @@ const (
 // proved. If none is, it returns the most telling error.
 func (d *dialAttempt) setUp() error {
 	d.listWays()
+	if d.further && d.onlySuspectsLeft() {
+		probe, ok := d.server.railProbes.WaitUpTo(d.ctx, probePace, 0)
+		if !ok {
+			return errRailBeingTried
+		}
+		defer probe.End()
+	}
 	var failure error
 	weight := -1
 	for len(d.ways) > 0 || d.fallBackOnSites(failure) {

@@ -28,6 +28,7 @@ type Call struct {
 	Choice   Choice
 	Sharing  Sharing // Dial takes over its link.
 	hasTurn  bool    // The turn was taken before the hello.
+	further  bool    // The connection has a link, and wants one more rail.
 }
 
 // CallOn describes the connection that socket carries.
@@ -218,7 +219,11 @@ func (d *dialAttempt) run() error {
 		patience = QueueTimeout
 	}
 	lift := d.limit(patience)
-	turn, ok := d.awaitTurn(d.ctx, d.server)
+	awaitTurn := d.awaitTurn
+	if d.further {
+		awaitTurn = d.awaitTurnToWiden
+	}
+	turn, ok := awaitTurn(d.ctx, d.server)
 	lift()
 	d.queued = turn.queued()
 	if !ok {
@@ -249,9 +254,10 @@ var ErrManyDials = Overloaded("many connections were being dialled at once")
 // explainTimeout returns pathErr only if the path is the likely cause. That takes a long
 // wait, during which no other connection has got through to the same server. In a storm
 // even that may be load, so the judgement is left to a later attempt if there will be one.
+// A further rail is not excused by the others, which have got through on other rails.
 func (d *dialAttempt) explainTimeout(pathErr error) error {
 	switch {
-	case d.server.succeededSince(d.began), d.server.crowded.Load() && !d.Again && d.mayBeLate(d.offer.Terms):
+	case d.server.succeededSince(d.began) && !d.further, d.server.crowded.Load() && !d.Again && d.mayBeLate(d.offer.Terms):
 		return ErrManyDials
 	case time.Since(d.began) >= minTimeToJudge:
 		return pathErr

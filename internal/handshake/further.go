@@ -88,10 +88,12 @@ func (w Widening) candidates(rails []Rail, spare []ports.ID) (best []RailID) {
 // noRail is a choice that no way meets. The listener awaits a verdict even then.
 var noRail = RailID{Local: ports.ID{Num: -1}}
 
+var errRailBeingTried = Overloaded("the rails that are left have failed, and another connection is trying them")
+
 // Widen conducts the dialler's handshake for a further rail. After an error the caller
 // must end lines.
 func (s *Side) Widen(ctx context.Context, lines Lines, call Call, w Widening) (Outcome, error) {
-	call.Again = true
+	call.Again, call.further = true, true
 	if err := s.Hello(lines, call); err != nil {
 		return Outcome{}, err
 	}

@@ -26,6 +26,9 @@ type server struct {
 	setUps pace.Queue
 	probes pace.Queue
 
+	// These are their like for further rails.
+	widenings, railProbes pace.Queue
+
 	mu          sync.Mutex
 	lastSuccess time.Time
 	failure     *Refusal      // The last attempt inside a connection failed so. It is nil after a success.
@@ -126,10 +129,20 @@ func (s *server) awaitRetry(ctx context.Context) (probing bool) {
 type dialTurn struct{ server, device pace.Turn }
 
 // awaitTurn reports false if ctx ends first.
-func (s *Side) awaitTurn(ctx context.Context, with *server) (turn dialTurn, ok bool) {
-	turn.server, ok = with.setUps.Wait(ctx, serverPace)
+func (s *Side) awaitTurn(ctx context.Context, with *server) (dialTurn, bool) {
+	return awaitTurnIn(ctx, &with.setUps, &s.dialling)
+}
+
+// awaitTurnToWiden is awaitTurn for a further rail. Those queue apart, because every striped
+// connection keeps trying a rail that is dead, and none that needs a link must wait for that.
+func (s *Side) awaitTurnToWiden(ctx context.Context, with *server) (dialTurn, bool) {
+	return awaitTurnIn(ctx, &with.widenings, &s.widening)
+}
+
+func awaitTurnIn(ctx context.Context, server, device *pace.Queue) (turn dialTurn, ok bool) {
+	turn.server, ok = server.Wait(ctx, serverPace)
 	if ok {
-		turn.device, ok = s.dialling.Wait(ctx, devicePace)
+		turn.device, ok = device.Wait(ctx, devicePace)
 	}
 	if !ok {
 		turn.end()

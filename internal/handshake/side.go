@@ -66,7 +66,7 @@ type Side struct {
 	servers   servers
 	unable    atomic.Pointer[Refusal] // Unable last returned it.
 
-	dialling, answering pace.Queue
+	dialling, widening, answering pace.Queue
 
 	anchors         anchors
 	sought          soughtPeers

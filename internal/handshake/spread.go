@@ -68,6 +68,16 @@ func (c *chooser) acquit(r route) {
 	delete(c.suspects, r)
 }
 
+// onlySuspectsLeft reports whether every rail that is left to try has failed lately.
+func (d *dialAttempt) onlySuspectsLeft() bool {
+	c, now := &d.chooser, time.Now()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(d.ways) > 0 && !slices.ContainsFunc(d.ways, func(w way) bool {
+		return w.tier == firstAddress && !now.Before(c.suspects[w.routeTo(d.Remote.Addr())])
+	})
+}
+
 // takeNext removes the way to try next from d.ways, and claims its port.
 func (d *dialAttempt) takeNext() (_ way, release func()) {
 	c, now := &d.chooser, time.Now()
