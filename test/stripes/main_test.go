@@ -199,3 +199,11 @@ func keepUp(d time.Duration, move func() error) (err error) {
 func (p *pair) pingPong() error {
 	return errors.Join(p.client.Send(p.Ctx, nil), p.Expect(p.server, 0, 0), p.server.Send(p.Ctx, nil), p.Expect(p.client, 0, 0))
 }
+
+// longOr returns long under -every-step, and otherwise short.
+func longOr[T any](long, short T) T {
+	if *everyStep {
+		return long
+	}
+	return short
+}
