@@ -136,7 +136,8 @@ func TestBreakAnyRailAtEveryStep(t *testing.T) {
 // Here the exchange includes the handshakes of the further rails, and the requests for aliases.
 func TestBreakAtEveryStepOfWidening(t *testing.T) {
 	breakAtEveryStep(t, times(2, simdev.MLX5()), 9, func(p *pair) func() error {
-		source, sink := p.Kept(p.Client, 1, 512*KiB), p.Kept(p.Server, 0, 512*KiB)
+		source, sink := p.blank(p.Client, 512*KiB), p.blank(p.Server, 512*KiB)
+		copy(source.Bytes(), noise())
 		send := func(int) error {
 			clear(sink.Bytes())
 			return p.Transfer(p.client, p.server, source, sink)

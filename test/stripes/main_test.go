@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/conn"
+	"github.com/verbline/verbline/internal/pages"
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
@@ -90,7 +91,7 @@ type traffic struct {
 	window        *conn.Window
 	handle        conn.Handle
 	segments      []conn.Segment
-	tangled       bool // The segments may overlap.
+	model         conn.Buffer // If the segments may overlap, what they should lead to is worked out here.
 	seed          int
 }
 
@@ -108,9 +109,12 @@ func (p *pair) newTraffic(size int) *traffic {
 	return tr
 }
 
-// noise is copied from, which under the race detector is far quicker than making bytes.
+// noise is copied from. It lies outside the heap, where the race detector would follow each byte.
 var noise = sync.OnceValue(func() []byte {
-	p := make([]byte, 3*MiB)
+	p, err := pages.Map(3 * MiB)
+	if err != nil {
+		panic(err)
+	}
 	_, _ = testbed.NewStream(1).Read(p)
 	return p
 })
@@ -140,17 +144,47 @@ func (tr *traffic) get() error { return tr.batch(rig.GetBatch, tr.remote) }
 // batch checks in place where it can, since copies on the heap are slow under the race detector.
 func (tr *traffic) batch(b rig.Batch, source conn.Buffer) error {
 	tr.refill(source)
-	if tr.tangled {
-		return b.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, tr.segments)
+	check := tr.checkApart
+	if len(tr.model.Bytes()) > 0 {
+		check = tr.predict(b)
 	}
 	err := b.Call(tr.client, tr.Ctx, tr.handle, tr.local, tr.segments)
-	for _, s := range tr.segments {
-		err = cmp.Or(err, same(tr.local.Bytes()[s.Local:][:s.Size], tr.remote.Bytes()[s.Remote:][:s.Size]))
+	if err == nil {
+		err = check()
 	}
 	for part := range slices.Chunk(source.Bytes(), len(tr.fill())) {
 		err = cmp.Or(err, same(part, tr.fill()[:len(part)]))
 	}
 	return err
+}
+
+func (tr *traffic) checkApart() (err error) {
+	for _, s := range tr.segments {
+		err = cmp.Or(err, same(tr.local.Bytes()[s.Local:][:s.Size], tr.remote.Bytes()[s.Remote:][:s.Size]))
+	}
+	return err
+}
+
+// tangle gives the batches segments that may overlap.
+func (tr *traffic) tangle(segments []conn.Segment) {
+	tr.segments, tr.model = segments, tr.blank(tr.Client, len(tr.local.Bytes()))
+}
+
+// predict plays the segments in turn on the model, and returns a check of the batch's destination.
+func (tr *traffic) predict(b rig.Batch) (check func() error) {
+	from, to, model := tr.remote.Bytes(), tr.local.Bytes(), tr.model.Bytes()
+	if b.Puts {
+		from, to = to, from
+	}
+	copy(model, to)
+	for _, s := range tr.segments {
+		if b.Puts {
+			copy(model[s.Remote:][:s.Size], from[s.Local:])
+		} else {
+			copy(model[s.Local:][:s.Size], from[s.Remote:])
+		}
+	}
+	return func() error { return same(model, to) }
 }
 
 func (tr *traffic) send() error {

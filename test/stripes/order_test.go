@@ -32,15 +32,10 @@ func lagging(t *testing.T, test func(*traffic)) {
 
 func TestTheLaterOfTwoSegmentsWins(t *testing.T) {
 	lagging(t, func(tr *traffic) {
-		for _, batch := range rig.Batches {
-			tr.refill(tr.local)
-			tr.refill(tr.remote)
-			segments := []conn.Segment{{Size: MiB}, {Local: MiB, Remote: 1, Size: 512 * KiB}}
-			if !batch.Puts {
-				segments[1].Local, segments[1].Remote = 1, MiB
-			}
-			require.NoError(tr, batch.Checked(tr.Ctx, tr.client, tr.handle, tr.remote.Bytes(), tr.local, segments))
-		}
+		tr.tangle([]conn.Segment{{Size: MiB}, {Local: MiB, Remote: 1, Size: 512 * KiB}})
+		require.NoError(tr, tr.put())
+		tr.tangle([]conn.Segment{{Size: MiB}, {Local: 1, Remote: MiB, Size: 512 * KiB}})
+		require.NoError(tr, tr.get())
 	})
 }
 
@@ -134,7 +129,7 @@ func (p *pair) runMixed(seed uint64, rounds int) error {
 		return func() error { return rig.All(send, receive) }
 	}
 	apart, tangled, single := p.newTraffic(MiB), p.newTraffic(MiB), p.newTraffic(64*KiB)
-	tangled.segments, tangled.tangled = rig.RandomSegments(r, 20, 100*KiB, MiB), true
+	tangled.tangle(rig.RandomSegments(r, 20, 100*KiB, MiB))
 	return rig.All(
 		bodies(p.client, p.server, p.Client), bodies(p.server, p.client, p.Server),
 		repeat(func(int) error { return rig.InTurn(apart.put, apart.get) }),
@@ -153,7 +148,7 @@ func TestMixedTrafficOnUnlikeRails(t *testing.T) {
 			striped(t, times(3, port), func(p *pair) {
 				p.pace()
 				p.rail(int(seed)).Delay(7*hop, 10)
-				sent := p.during(func() error { return p.runMixed(seed, 8) })
+				sent := p.during(func() error { return p.runMixed(seed, longOr(8, 6)) })
 				assert.Greater(p, sent[1]+sent[2], int64(MiB))
 				p.wantRails(3)
 			})
