@@ -75,8 +75,11 @@ var phases = []phase{
 // Every call must return, and no device may touch its memory after that. The rig checks
 // that no goroutine, key or queue pair is left.
 func TestEndAtEveryStep(t *testing.T) {
-	for _, ph := range phases {
+	for j, ph := range phases {
 		for i, e := range endings {
+			if passedOver(i, j) {
+				continue
+			}
 			t.Run(ph.name+"/"+e.name, func(t *testing.T) {
 				first, stride := longOr(0, (2*i+1)*ph.steps/(2*len(endings))), longOr(1, ph.steps)
 				for step := first; step < ph.steps && !t.Failed(); step += stride {

@@ -18,7 +18,7 @@ import (
 	"github.com/verbline/verbline/internal/simdev"
 )
 
-var everyStep = flag.Bool("every-step", false, "break each rail in every way at each step, rather than by turns at some")
+var everyStep = flag.Bool("every-step", false, "break each rail in every way at each step, and try every combination, rather than some by turns")
 
 // flowsWithin is the longest that a rail's failure may hold data up.
 const flowsWithin = 3 * time.Second
@@ -56,11 +56,13 @@ func atInstant(strike func(p *pair, step int) func()) breakage {
 }
 
 func breakages(rails int) map[string]breakage {
+	turn := 0
 	all := map[string]breakage{
 		"a request fails": atRequest,
-		"each harm to each rail by turns": atInstant(func(p *pair, step int) func() {
-			rail := p.rail(step % rails)
-			return func() { harms[step/rails%len(harms)].inflict(rail) }
+		"each harm to each rail by turns": atInstant(func(p *pair, _ int) func() {
+			rail, h := p.rail((turn+turn/len(harms))%rails), harms[turn%len(harms)]
+			turn++
+			return func() { h.inflict(rail) }
 		}),
 	}
 	if !*everyStep {
@@ -119,7 +121,7 @@ func (p *pair) lostRails() (n int64) {
 }
 
 func TestBreakAnyRailAtEveryStep(t *testing.T) {
-	for stride, ports := range map[int][]simdev.Profile{3: times(4, simdev.MLX5()), 5: times(2, simdev.CXGB4())} {
+	for stride, ports := range map[int][]simdev.Profile{5: times(4, simdev.MLX5()), 9: times(2, simdev.CXGB4())} {
 		t.Run(ports[0].Name, func(t *testing.T) {
 			breakAtEveryStep(t, ports, stride, func(p *pair) func() error {
 				p.Widen(p.client, p.server, len(ports))
@@ -135,7 +137,7 @@ func TestBreakAnyRailAtEveryStep(t *testing.T) {
 
 // Here the exchange includes the handshakes of the further rails, and the requests for aliases.
 func TestBreakAtEveryStepOfWidening(t *testing.T) {
-	breakAtEveryStep(t, times(2, simdev.MLX5()), 9, func(p *pair) func() error {
+	breakAtEveryStep(t, times(2, simdev.MLX5()), 17, func(p *pair) func() error {
 		source, sink := p.blank(p.Client, 512*KiB), p.blank(p.Server, 512*KiB)
 		copy(source.Bytes(), noise())
 		send := func(int) error {
@@ -237,25 +239,21 @@ func TestWithEveryRailCutAutoGoesOnOverTCP(t *testing.T) {
 // A rail holds a WRITE up for so long that the transfer has been finished on another, and
 // the memory put to another use.
 func TestAWriteDelayedOnADeadRailNeverLands(t *testing.T) {
-	moves := map[string]func(*traffic) error{"batch": (*traffic).put, "body": (*traffic).send}
-	for name, move := range moves {
-		t.Run(name, func(t *testing.T) {
-			onEachKind(t, func(t *testing.T, port simdev.Profile) {
-				for slow := range 2 {
-					striped(t, times(2, port), func(p *pair) {
-						p.pace()
-						tr := p.newTraffic(512 * KiB)
-						p.warm(func() error { return move(tr) })
-						p.rail(slow).Delay(10*hop, 100) // So the first WRITE to arrive is on the other.
-						late := p.Fabric.HoldNextWrite()
-						require.NoError(p, move(tr))
-						require.EqualValues(p, slow, p.client.Stats().Failovers)
+	for i, move := range []func(*traffic) error{(*traffic).put, (*traffic).send} {
+		onEachKindByTurns(t, 2, func(t *testing.T, port simdev.Profile, variant int) {
+			slow := (i + variant) % 2
+			striped(t, times(2, port), func(p *pair) {
+				p.pace()
+				tr := p.newTraffic(512 * KiB)
+				p.warm(func() error { return move(tr) })
+				p.rail(slow).Delay(10*hop, 100) // So the first WRITE to arrive is on the other.
+				late := p.Fabric.HoldNextWrite()
+				require.NoError(p, move(tr))
+				require.EqualValues(p, slow, p.client.Stats().Failovers)
 
-						clear(tr.remote.Bytes())
-						require.True(p, late.Arrive())
-						assert.Equal(p, 512*KiB, bytes.Count(tr.remote.Bytes(), []byte{0}))
-					})
-				}
+				clear(tr.remote.Bytes())
+				require.True(p, late.Arrive())
+				assert.Equal(p, 512*KiB, bytes.Count(tr.remote.Bytes(), []byte{0}))
 			})
 		})
 	}

@@ -54,31 +54,24 @@ func TestOtherTrafficKeepsOneQueuePair(t *testing.T) {
 }
 
 func TestEachKindOfTrafficGetsRailsAndUsesThem(t *testing.T) {
-	kinds := map[string]func(*traffic) error{
-		"put": (*traffic).put, "get": (*traffic).get, "dialler's body": (*traffic).send, "listener's body": (*traffic).sendBack,
-	}
-	onEachKind(t, func(t *testing.T, port simdev.Profile) {
-		for name, kind := range kinds {
-			t.Run(name, func(t *testing.T) {
-				between(t, times(3, port), rig.Strict, rig.Strict, func(p *pair) {
-					p.pace()
-					tr := p.newTraffic(3 * MiB)
-					move := func() error { return kind(tr) }
-					require.NoError(p, move())
-					time.Sleep(time.Second)
-					if name == "get" && port.IWARP { // Such READs are copied through a ring.
-						p.wantRails(1)
-						return
-					}
-					p.wantRails(3)
-					p.warm(move)
-					for _, sent := range p.during(move) {
-						assert.InDelta(p, MiB, sent, 600*KiB)
-					}
-					assert.Zero(p, p.client.Stats().BytesCopied+p.server.Stats().BytesCopied)
-				})
-			})
-		}
+	onEachKindByTurns(t, len(moves), func(t *testing.T, port simdev.Profile, variant int) {
+		between(t, times(3, port), rig.Strict, rig.Strict, func(p *pair) {
+			p.pace()
+			tr, kind := p.newTraffic(3*MiB), moves[variant]
+			move := func() error { return kind.move(tr) }
+			require.NoError(p, move())
+			time.Sleep(time.Second)
+			if kind.name == "get" && port.IWARP { // Such READs are copied through a ring.
+				p.wantRails(1)
+				return
+			}
+			p.wantRails(3)
+			p.warm(move)
+			for _, sent := range p.during(move) {
+				assert.InDelta(p, MiB, sent, 600*KiB, kind.name)
+			}
+			assert.Zero(p, p.client.Stats().BytesCopied+p.server.Stats().BytesCopied)
+		})
 	})
 }
 

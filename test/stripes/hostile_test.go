@@ -115,8 +115,10 @@ func TestNoAliasOpensAnotherPeersWindow(t *testing.T) {
 func FuzzNotes(f *testing.F) {
 	for setup := range byte(4) {
 		f.Add(setup, []byte{})
-		f.Add(setup, []byte{3, wire.HeaderSize + 9, 3})
-		f.Add(setup, []byte{4, wire.HeaderSize, 6, 1, wire.HeaderSize + 1, 1, 0, wire.HeaderSize + 5, 2})
+	}
+	for setup := range byte(2) {
+		f.Add(3*setup, []byte{3, wire.HeaderSize + 9, 3})
+		f.Add(1+setup, []byte{4, wire.HeaderSize, 6, 1, wire.HeaderSize + 1, 1, 0, wire.HeaderSize + 5, 2})
 	}
 	f.Fuzz(func(t *testing.T, setup byte, script []byte) {
 		port := rig.Altered(simdev.MLX5(), func(p *simdev.Profile) { p.IWARP = setup&2 != 0 })

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"testing"
@@ -63,10 +64,23 @@ func stripedUnder(t *testing.T, clock *rig.Clock, ports []simdev.Profile, test f
 	})
 }
 
-// onEachKind runs test for devices with and without memory windows, and for iWARP.
+// kinds are devices with and without memory windows, and one for iWARP.
+var kinds = rig.Devices(simdev.MLX5(), simdev.QIB(), simdev.CXGB4())
+
 func onEachKind(t *testing.T, test func(*testing.T, simdev.Profile)) {
-	for _, port := range rig.Devices(simdev.MLX5(), simdev.QIB(), simdev.CXGB4()) {
+	for _, port := range kinds {
 		t.Run(port.Name, func(t *testing.T) { test(t, port) })
+	}
+}
+
+// onEachKindByTurns runs test for the kinds of device and n variants, as far as [passedOver] allows.
+func onEachKindByTurns(t *testing.T, n int, test func(t *testing.T, port simdev.Profile, variant int)) {
+	for i, port := range kinds {
+		for variant := range n {
+			if !passedOver(i, variant) {
+				t.Run(fmt.Sprint(port.Name, "/", variant), func(t *testing.T) { test(t, port, variant) })
+			}
+		}
 	}
 }
 
@@ -197,6 +211,12 @@ func (tr *traffic) sendBack() error {
 	return tr.Transfer(tr.server, tr.client, tr.remote, tr.local)
 }
 
+// moves are the kinds of traffic that are striped.
+var moves = []struct {
+	name string
+	move func(*traffic) error
+}{{"get", (*traffic).get}, {"put", (*traffic).put}, {"dialler's body", (*traffic).send}, {"listener's body", (*traffic).sendBack}}
+
 func (tr *traffic) all() error { return rig.InTurn(tr.put, tr.get, tr.send, tr.sendBack) }
 
 // warm repeats a move of 512 KiB or more, until the further rails have their aliases and registrations.
@@ -240,4 +260,14 @@ func longOr[T any](long, short T) T {
 		return long
 	}
 	return short
+}
+
+// passedOver reports whether to leave out the case with these indices in its tables. Without
+// -every-step every other combination is, which keeps each entry of each table.
+func passedOver(indices ...int) bool {
+	sum := 0
+	for _, i := range indices {
+		sum += i
+	}
+	return sum%2 == 1 && !*everyStep
 }

@@ -143,16 +143,14 @@ func (p *pair) runMixed(seed uint64, rounds int) error {
 }
 
 func TestMixedTrafficOnUnlikeRails(t *testing.T) {
-	onEachKind(t, func(t *testing.T, port simdev.Profile) {
-		for seed := range uint64(2) { // The slow rail is the first, and then a further one.
-			striped(t, times(3, port), func(p *pair) {
-				p.pace()
-				p.rail(int(seed)).Delay(7*hop, 10)
-				sent := p.during(func() error { return p.runMixed(seed, longOr(8, 6)) })
-				assert.Greater(p, sent[1]+sent[2], int64(MiB))
-				p.wantRails(3)
-			})
-		}
+	onEachKindByTurns(t, 2, func(t *testing.T, port simdev.Profile, slow int) {
+		striped(t, times(3, port), func(p *pair) {
+			p.pace()
+			p.rail(slow).Delay(7*hop, 10)
+			sent := p.during(func() error { return p.runMixed(uint64(slow), longOr(8, 6)) })
+			assert.Greater(p, sent[1]+sent[2], int64(MiB))
+			p.wantRails(3)
+		})
 	})
 }
 

@@ -16,14 +16,10 @@ import (
 // Frames that asked for no completion keep their entries in the send queue. Transfers may take
 // all the rest, and then no frame can follow them for a probe to ask about.
 func TestASilentFirstRailIsLeftInTime(t *testing.T) {
-	moves := []struct {
-		name string
-		move func(*traffic) error
-	}{{"put", (*traffic).put}, {"get", (*traffic).get}, {"dialler's body", (*traffic).send}, {"listener's body", (*traffic).sendBack}}
 	for i, m := range moves {
 		for j, cutSocket := range []bool{false, true} {
 			for k, port := range rig.Devices(simdev.MLX5(), simdev.CXGB4()) {
-				if (i+j+k)%2 == 1 && !*everyStep {
+				if passedOver(i, j, k) {
 					continue
 				}
 				t.Run(fmt.Sprintf("%s/%s/socket cut=%v", m.name, port.Name, cutSocket), func(t *testing.T) {
@@ -40,7 +36,6 @@ func TestASilentFirstRailIsLeftInTime(t *testing.T) {
 							p.bubble.Client.CutSockets(cutSocket)
 							began := time.Now()
 							require.NoError(p, m.move(tr), "after %d frames", frames)
-							p.Log(time.Since(began))
 							assert.Less(p, time.Since(began), flowsWithin, "after %d frames", frames)
 						})
 					}
@@ -72,17 +67,11 @@ func (tr *traffic) push() error { return tr.client.PutBatch(tr.Ctx, tr.handle, t
 // Connections that have left a dead rail want it back as a further one. Their tries take seconds.
 func TestTriesOfADeadRailHoldNobodyUp(t *testing.T) {
 	rig.OnRails(t, times(3, simdev.MLX5()), rig.Strict, func(b *rig.Bubble) {
-		all := crowd(b, 15)
-		var late *traffic
-		for i, tr := range all {
-			if b.RailOfMessages(tr.client) == 0 {
-				late, all[i] = tr, all[0]
-				break
-			}
-		}
-		b.Rail(0).Mute()
+		all := crowd(b, longOr(60, 10))
+		late, others := all[0], all[1:]
+		late.rail(0).Mute()
 		for _, pause := range []time.Duration{2 * time.Second, 6 * time.Second} {
-			require.NoError(b, rig.InParallel(len(all)-1, len(all), func(i int) error { return rig.InTurn(all[1+i].push, all[1+i].push) }))
+			require.NoError(b, rig.InParallel(len(others), len(others), func(i int) error { return rig.InTurn(others[i].push, others[i].push) }))
 			time.Sleep(pause)
 		}
 

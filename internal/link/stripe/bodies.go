@@ -16,7 +16,7 @@ type bodies struct {
 	next   uint64                // No placed byte before this offset has yet to be written.
 
 	waiting bool // The next piece is waiting for room.
-	turn    bool // A chain has been started since the last piece, so neither starves the other.
+	turn    bool // A chain was started last, so a piece goes before the next. Neither starves the other.
 
 	run [1]buffer.Run
 }

@@ -45,9 +45,9 @@ type rail struct {
 	port   link.Port
 
 	state       railState
-	polling     bool
-	wasReady    bool
-	peerStopped bool
+	polling     bool // Its goroutine may be waiting for a completion.
+	wasReady    bool // The owner has been told of it.
+	peerStopped bool // The peer's end touches no more memory.
 	cause       error
 	quiet       chan struct{} // It is closed when the state of that name is reached.
 
@@ -98,6 +98,7 @@ func (r *rail) begin() {
 	outer.Background(func() { r.run(polling) }, r.followed(r.Release))
 }
 
+// followed returns a function that runs f, and then [rail.follow].
 func (r *rail) followed(f func()) func() {
 	return func() {
 		f()
@@ -135,7 +136,7 @@ func (r *rail) run(polling bool) {
 		r.Wait()
 		locked(process)
 	}
-	if r.Disconnect() {
+	if certain := r.Disconnect(); certain { // Otherwise only destroying it stops the device.
 		locked(r.Drain)
 		locked(r.fellQuiet)
 		r.Destroy()

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// maxJournal is where no more records are made. It has room for a whole byte window, and
-	// for that again as a tail.
+	// maxJournal is where no more records are made until a receipt comes. It has room for a
+	// stream's whole byte window, and for that again as a tail.
 	maxJournal = 5 << 20
 
 	// receiptEvery is how much may arrive before a receipt goes without waiting for a tick.
