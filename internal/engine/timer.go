@@ -136,7 +136,7 @@ func (e *Engine) traffic() path.Traffic {
 		return path.Traffic{}
 	}
 	counts := e.running.Counts()
-	if memory, ok := e.running.(link.RemoteMemory); ok && e.Messages != nil && !memory.CanOpen() {
+	if memory, ok := e.running.(link.RemoteMemory); ok && e.awaitsDevice() && !memory.CanOpen() {
 		// Transfers have filled the send queue, so no frame can follow them for a probe to ask
 		// about. The frame that has to wait counts as sent, and so as missing.
 		counts.FramesSent++

@@ -2,6 +2,8 @@ package stripes
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -22,27 +24,45 @@ func TestASilentFirstRailIsLeftInTime(t *testing.T) {
 				if passedOver(i, j, k) {
 					continue
 				}
+				s := silence{size: 512 * KiB, frames: 9, cutSocket: cutSocket}
+				if strings.HasSuffix(m.name, "body") { // Its offer is answered in two hops.
+					s.size, s.frames, s.after = 4*MiB, []int{4, 13}[k], 2*hop+hop/10
+				}
 				t.Run(fmt.Sprintf("%s/%s/socket cut=%v", m.name, port.Name, cutSocket), func(t *testing.T) {
-					for _, frames := range longOr([]int{0, 1, 5, 9, 14, 20, 27}, []int{9}) {
-						striped(t, times(2, port), func(p *pair) {
-							p.pace()
-							tr := p.newTraffic(512 * KiB)
-							tr.segments = rig.Scattered(128, 4*KiB)
-							p.warm(func() error { return m.move(tr) })
-							require.NoError(p, rig.InParallel(frames, 1, func(int) error { return p.pingPong() }))
-							time.Sleep(5 * time.Second) // Those frames are confirmed by now.
-
-							p.rail(0).Mute()
-							p.bubble.Client.CutSockets(cutSocket)
-							began := time.Now()
-							require.NoError(p, m.move(tr), "after %d frames", frames)
-							assert.Less(p, time.Since(began), flowsWithin, "after %d frames", frames)
-						})
+					for range longOr(32, 1) {
+						striped(t, times(2, port), func(p *pair) { p.outlast(s, m.move) })
+						s.frames = (s.frames + 1) % 32
 					}
 				})
 			}
 		}
 	}
+}
+
+// A silence of the first rail begins some time into a move, which follows so many frames.
+type silence struct {
+	size, frames int
+	after        time.Duration
+	cutSocket    bool
+}
+
+func (p *pair) outlast(s silence, move func(*traffic) error) {
+	p.pace()
+	tr, first := p.newTraffic(s.size), p.rail(0)
+	tr.segments = rig.Scattered(128, 4*KiB)
+	p.warm(func() error { return move(tr) })
+	require.NoError(p, rig.InParallel(s.frames, 1, func(int) error { return p.pingPong() }))
+	time.Sleep(5 * time.Second) // Those frames are confirmed by now.
+
+	time.AfterFunc(s.after, func() {
+		first.Mute()
+		p.bubble.Client.CutSockets(s.cutSocket)
+	})
+	began := time.Now()
+	require.NoError(p, move(tr), "%+v", s)
+	p.Log(time.Since(began))
+	assert.Less(p, time.Since(began), flowsWithin, "%+v", s)
+	assert.EqualValues(p, 1, p.client.Stats().Failovers)
 }
 
 // crowd returns the traffic of n strict connections between two processes, each with a rail on every port.
@@ -67,19 +87,24 @@ func (tr *traffic) push() error { return tr.client.PutBatch(tr.Ctx, tr.handle, t
 // Connections that have left a dead rail want it back as a further one. Their tries take seconds.
 func TestTriesOfADeadRailHoldNobodyUp(t *testing.T) {
 	rig.OnRails(t, times(3, simdev.MLX5()), rig.Strict, func(b *rig.Bubble) {
-		all := crowd(b, longOr(60, 10))
-		late, others := all[0], all[1:]
-		late.rail(0).Mute()
-		for _, pause := range []time.Duration{2 * time.Second, 6 * time.Second} {
-			require.NoError(b, rig.InParallel(len(others), len(others), func(i int) error { return rig.InTurn(others[i].push, others[i].push) }))
-			time.Sleep(pause)
-		}
+		all := crowd(b, longOr(60, 11))
+		dead := all[0].rail(0)
+		i := 1 + slices.IndexFunc(all[1:], func(tr *traffic) bool { return tr.rail(0) == dead })
+		all[1], all[i] = all[i], all[1]
+		idle, busy := all[:2], all[2:]
+		time.Sleep(time.Minute) // Until then they have loans to recall, and would notice.
+		dead.Mute()
 
-		began := time.Now()
-		require.NoError(b, late.push())
-		assert.Less(b, time.Since(began), flowsWithin)
-		require.NoError(b, late.push())
+		// One idle connection wakes during the first tries, and one when the rail is known to be dead.
+		for i, pause := range []time.Duration{time.Second, 6 * time.Second} {
+			require.NoError(b, rig.InParallel(len(busy), len(busy), func(i int) error { return rig.InTurn(busy[i].push, busy[i].push) }))
+			time.Sleep(pause)
+			began := time.Now()
+			require.NoError(b, idle[i].push())
+			assert.Less(b, time.Since(began), time.Second)
+		}
+		require.NoError(b, idle[1].push())
 		time.Sleep(time.Second)
-		assert.Len(b, late.client.Info().Rails, 2, "it has the other sound rail too")
+		assert.Len(b, idle[1].client.Info().Rails, 2, "it has the other sound rail too")
 	})
 }

@@ -141,6 +141,9 @@ func (l *Link) SlowTick() {
 func (l *Link) Counts() link.Counts {
 	counts := l.Rail.Counts()
 	counts.Transfers += l.transfers.reported
+	if l.bodyAwaitsFirst() && !l.CanOpen() {
+		counts.FramesSent++ // Pieces have filled the send queue, so the marker waits. It counts as missing.
+	}
 	return counts
 }
 
