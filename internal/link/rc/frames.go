@@ -32,6 +32,7 @@ type frames struct {
 	returnDue bool // The large frames are wanted back, so a signalled frame is due.
 }
 
+// arrived reports whether the peer is known to have the oldest of the frames held.
 func (f *frames) arrived(held *fifo.Queue[heldFrame]) bool {
 	return held.Len() > 0 && held.Front().offset < f.window.Acked()
 }

@@ -31,8 +31,9 @@ type loans struct {
 	staging  *rdma.Target
 	waiting  uint64 // The peer's announcement said that it has this many bytes.
 
-	untold     int  // This much of staging has been written since the peer last heard of its room.
-	moreComing bool // The peer's last write to staging had more behind it.
+	// The peer has written so many bytes to this staging, and has been told that so many have left.
+	staged, told uint64
+	moreComing   bool // Its last write had more behind it.
 
 	used            bool // The peer has used a loan since the last slow tick.
 	idleTicks       int
@@ -55,14 +56,20 @@ func (lo *loans) written(n uint64, more bool) ([]byte, error) {
 		return nil, err
 	}
 	lo.used, lo.moreComing = true, more
-	lo.untold += int(n)
+	lo.staged += n
 	return lo.staging.Bytes()[at:][:n], nil
 }
 
 // vacatedDue reports whether to tell the peer of its room. That wakes it, so one that
 // has nothing waiting is left alone while half of staging is still its own.
 func (lo *loans) vacatedDue() bool {
-	return lo.receiver.VacatedDue() && (lo.moreComing || lo.untold > len(lo.staging.Bytes())/2)
+	return lo.receiver.VacatedDue() && (lo.moreComing || lo.staged-lo.told > uint64(len(lo.staging.Bytes())/2))
+}
+
+// tellVacated returns the total for the peer. That leaves out what a Read has yet to take.
+func (lo *loans) tellVacated() uint64 {
+	lo.told = lo.receiver.Vacated()
+	return lo.told
 }
 
 func (lo *loans) recallSent() {
@@ -81,7 +88,7 @@ func (lo *loans) returned() error {
 func (lo *loans) closeStaging() {
 	if lo.staging != nil {
 		lo.staging.Close()
-		lo.staging, lo.stagingRecalled, lo.untold = nil, false, 0
+		lo.staging, lo.stagingRecalled, lo.staged, lo.told = nil, false, 0, 0
 	}
 }
 

@@ -33,6 +33,11 @@ type request struct {
 // A sendQueue counts entries of the device's send queue, which come back only with
 // a polled completion, and gathers requests into a batch. Requests are numbered
 // from 1; receives have the number 0.
+//
+// Most requests ask for no completion, so nothing may wait for one that was not asked for.
+// Three rules see to that. Frames leave fewer than singleSignalEvery requests unsignalled, so
+// there is then room for a bind and a frame. At most one of the floor's frames lies after the
+// last signalled request. And any other wait sets needsCompletion, which the next post honours.
 type sendQueue struct {
 	frames        frames
 	depth, inline int

@@ -145,11 +145,11 @@ func (l *Link) draftControl() draft {
 		l.loans.recallSent()
 		return l.sends.draft(wire.OpRecall, nil)
 	case l.loans.vacatedDue():
-		l.loans.untold = 0
-		return l.sends.draftCount(wire.OpVacated, receiver.Vacated())
+		return l.sends.draftCount(wire.OpVacated, l.loans.tellVacated())
 	case l.conn.Notes != nil && l.conn.Notes.NextNote() != nil:
 		return l.draftNote(l.conn.Notes.NextNote())
 	case l.sends.frames.returnDue:
+		// The frame has nothing to say. Its completion frees the large ones before it.
 		l.sends.frames.returnDue, l.sends.needsCompletion = false, true
 		return l.sends.draft(wire.OpUpdate, nil)
 	}
