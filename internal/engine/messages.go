@@ -25,7 +25,7 @@ type Messages struct {
 	offers  queuedOffers
 	ending  ending
 
-	// The last Receive failed after the message that it saw had been withdrawn. Only the
+	// The last receive failed after the message that it saw had been withdrawn. Only the
 	// goroutine that receives uses this, so it needs no lock.
 	sawWithdrawn bool
 }

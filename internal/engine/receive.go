@@ -50,9 +50,10 @@ func (m *Messages) ReceiveInto(ctx context.Context, p []byte) (header []byte, si
 	if !e.mu.TryLock() {
 		e.mu.Contend()
 	}
-	for received := false; !received && err == nil; {
+	for withdrawn, received := false, false; !received && err == nil; withdrawn = true {
 		receiver.Expect(p)
 		header, size, err = m.nextHeader(ctx)
+		m.sawWithdrawn = withdrawn && err != nil
 		if ownHeader, ownSize, handed := receiver.StopExpecting(); handed {
 			header, size = ownHeader, ownSize
 			break
@@ -158,10 +159,13 @@ func (m *Messages) Discard(ctx context.Context) error {
 		receiver.Discard()
 		status, sentAgain := receiver.DiscardStep()
 		for ; status == message.Incomplete; status, sentAgain = receiver.DiscardStep() {
+			if e.stream.End.Closed() {
+				return net.ErrClosed
+			}
 			if err := e.stream.EndOfInput(); err != nil {
 				return err
 			}
-			if m.receiveError(ctx) != nil {
+			if ctx.Err() != nil {
 				if !shown {
 					receiver.DiscardOneInAnyCase()
 				}

@@ -2,6 +2,7 @@ package rma
 
 import (
 	"fmt"
+	"net"
 
 	"github.com/verbline/verbline/internal/due"
 	"github.com/verbline/verbline/internal/wire"
@@ -14,7 +15,7 @@ import (
 // What is made again goes in the stream or on a later link. Neither carries anything
 // until the peer has stopped its end of this one, so no late write can follow it.
 func (in *Initiator) deviceLost(cause error) {
-	lost := Unknown(fmt.Errorf("a write was in flight when the RDMA link ended: %w", cause))
+	lost := Unknown(fmt.Errorf("a write was in flight when the RDMA link ended: %w", in.blame(cause)))
 	if in.unconfirmed {
 		in.unconfirmed = false
 		in.lose(lost)
@@ -47,6 +48,15 @@ func (in *Initiator) deviceLost(cause error) {
 		in.finishIfDone(op)
 	}
 	in.conn.due.Mark(due.Transmit | due.WakeFlushers)
+}
+
+// blame returns why operations have been cut short. After this side's Close that is the
+// reason, though the first sign of it may be that the peer ends the link.
+func (in *Initiator) blame(cause error) error {
+	if in.conn.items.Closed() {
+		return net.ErrClosed
+	}
+	return cause
 }
 
 // rewind has op issue again all that is not known to have arrived, unless it has been halted.

@@ -1,6 +1,7 @@
 package rma
 
 import (
+	"net"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -87,4 +88,22 @@ func TestLossIsReportedToEachFlushThatHadBegunAndToNoLaterOne(t *testing.T) {
 	later := a.Initiator.Flush()
 	assert.ErrorIs(t, second.Result(), errCause)
 	assert.NoError(t, later.Result())
+}
+
+func TestWhatIsLostAfterCloseIsBlamedOnClose(t *testing.T) {
+	for name, end := range map[string]func(*end){
+		"the link ends":       func(a *end) { a.LinkStopped(); a.LinkEnded(errCause) },
+		"the connection ends": func(a *end) { a.Initiator.FailAll(errCause) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			a, b := newLinkedPair(t)
+			w, _ := b.expose(8, allRights)
+			a.start(put(w, 0, "x"))
+			flush := a.Initiator.Flush()
+			a.out.closed = true
+			end(a)
+			assert.ErrorIs(t, flush.Result(), ErrUnknownOutcome)
+			assert.ErrorIs(t, flush.Result(), net.ErrClosed)
+		})
+	}
 }

@@ -232,7 +232,7 @@ func (in *Initiator) running() (all []*Operation) {
 func (in *Initiator) FailAll(cause error) {
 	in.pieces = fifo.Queue[piece]{}
 	for _, op := range in.running() {
-		op.err, op.pieces, op.leasedPieces = op.outcome(cause), 0, 0
+		op.err, op.pieces, op.leasedPieces = op.outcome(in.blame(cause)), 0, 0
 		in.halt(op)
 		in.finishIfDone(op)
 	}
