@@ -14,6 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/message"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testbed"
@@ -219,4 +221,28 @@ func (e *end) receiveAll() {
 			return message.Destination{Bytes: make([]byte, size)}, nil
 		})
 	}
+}
+
+// The peer asks for more as soon as a ring has been given up, and keeps every file.
+func TestAPeerCanCollectFewRingsFromOneConnection(t *testing.T) {
+	leavesNothing(t)
+	victim, collector := newLinks(t)
+	defer victim.Discard()
+	defer collector.Discard()
+	work := new(due.Set)
+	victim.Attach(link.Conn{Stream: stream.New(stream.InitialWindow, stream.InitialWindow, work), Due: work})
+
+	collected := 0
+	for range 24 * time.Hour / link.SlowTickEvery {
+		if victim.tryToGrow() {
+			_, fd, err := collector.socket.receive(new(receipt))
+			require.NoError(t, err)
+			require.True(t, isMemory(fd))
+			closeFile(fd) // The victim cannot tell this from keeping it.
+			collected++
+			require.LessOrEqual(t, collected, 18)
+		}
+		victim.SlowTick()
+	}
+	assert.Equal(t, 18, collected, "rings are still given up")
 }

@@ -9,7 +9,9 @@ import (
 	"github.com/verbline/verbline/internal/due"
 )
 
-// quietTicks is how many slow ticks a large ring outlasts the need for it.
+// quietTicks is how many slow ticks a link's first large ring outlasts the need for it. Each
+// later one stays twice as long. A peer can keep those that are given up, at this side's
+// expense, and so gets at most 30 in ten years.
 const quietTicks = 2
 
 // A writer is the sending half of a link.
@@ -23,6 +25,7 @@ type writer struct {
 	refused      bool // No large ring could be had since the last slow tick.
 	quiet        int  // This many slow ticks in a row have seen little traffic.
 	passedAtTick uint64
+	givenUp      uint8 // This counts the large rings that have gone.
 }
 
 // room returns how many bytes frames may take. One line is kept for the next frame's head,
@@ -195,8 +198,9 @@ func (l *Link) SlowTick() {
 		w.quiet = 0
 	}
 	w.refused, w.passedAtTick = false, w.passed
-	if w.large.bytes != nil && !l.stopped && w.quiet >= quietTicks && l.conn.Stream.Out.Unacked() == 0 {
+	if w.large.bytes != nil && !l.stopped && w.quiet >= quietTicks<<w.givenUp && l.conn.Stream.Out.Unacked() == 0 {
 		l.moveTo(w.small(), shrink)
 		w.large.free()
+		w.givenUp++
 	}
 }
