@@ -54,7 +54,8 @@ func startEnd(tb testing.TB, l *Link, socket net.Conn, messages bool) *end {
 	e, pool := &end{link: l, ended: make(chan struct{})}, new(workers.Pool)
 	cfg := engine.Config{
 		Socket: socket, Link: l, Window: stream.InitialWindow, PeerWindow: stream.InitialWindow, EagerLimit: 48 << 10,
-		Features: wire.Supported &^ wire.Tethers, Sweeper: new(progress.Sweeper), Workers: pool, Owner: e,
+		Features: wire.Supported &^ wire.Tethers, Workers: pool, Owner: e,
+		Sweeper: new(progress.Sweeper), Ticker: new(progress.Ticker),
 		Explain: func(error) *wire.Reason { return new(wire.Reason) }, PeerCause: func(*wire.Reason) error { return io.ErrClosedPipe },
 		Degraded: func(_ card.Feature, err error) {
 			e.mu.Lock()
