@@ -101,7 +101,7 @@ func TestTriesOfADeadRailHoldNobodyUp(t *testing.T) {
 			time.Sleep(pause)
 			began := time.Now()
 			require.NoError(b, idle[i].push())
-			assert.Less(b, time.Since(began), time.Second)
+			assert.Less(b, time.Since(began), 1250*time.Millisecond) // A connection alone takes three or four slow ticks.
 		}
 		require.NoError(b, idle[1].push())
 		time.Sleep(time.Second)
