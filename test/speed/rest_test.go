@@ -38,6 +38,7 @@ func BenchmarkDeviceRest(b *testing.B) {
 				}
 				slices.Sort(rested)
 				b.ReportMetric(rested[len(rested)/2], "ns/op")
+				b.ReportMetric(warm, "warm-ns/op")
 				b.ReportMetric(rested[len(rested)/2]/warm, "rested/warm")
 				b.ReportMetric(float64(p.Stats().Registrations-registered), "registrations")
 			})
