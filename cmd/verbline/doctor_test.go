@@ -52,7 +52,7 @@ func passedChecks(report doctor.Report) string {
 	return strings.Join(slices.Compact(checks), " ")
 }
 
-const localChecks = "libraries devices permissions providers ports addresses mtu memory loopback"
+const localChecks = "libraries devices permissions providers ports addresses mtu memory loopback sharing"
 
 func TestDoctorFailsWithoutItsDevice(t *testing.T) {
 	stdout, stderr := runCommand(t, 1, "doctor --device absent0")

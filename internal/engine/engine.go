@@ -126,7 +126,7 @@ type Engine struct {
 	devices       deviceLedger
 
 	// These are bound once, so that starting their goroutines does not allocate.
-	backgroundPoller, socketWriter func()
+	backgroundPoller, socketWriter, lateTicker func()
 }
 
 // New starts an engine, which takes over cfg's socket and link.
@@ -137,7 +137,7 @@ func New(cfg Config) *Engine {
 	e.mu.init()
 	e.callers.init(&e.poller)
 	e.closeBy.waiter = &e.callers.closer
-	e.backgroundPoller, e.socketWriter = e.pollInBackground, e.writeSocket
+	e.backgroundPoller, e.socketWriter, e.lateTicker = e.pollInBackground, e.writeSocket, e.tickLate
 	e.shared = link.Conn{
 		Stream: e.stream, Due: &e.due, Counters: &e.stats.Counters, Locked: e.locked, Background: e.inBackground,
 		Features: cfg.Features, EagerLimit: cfg.EagerLimit, Strict: cfg.Strict, ShareKeys: cfg.ShareKeys, Degraded: cfg.Degraded,

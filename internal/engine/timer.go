@@ -52,7 +52,13 @@ func (t *tickedEngine) Tick() {
 		}
 		e.mu.Unlock()
 	}
-	go e.locked(func() { e.tick(time.Now()) })
+	go e.lateTicker()
+}
+
+func (e *Engine) tickLate() {
+	e.mu.Lock()
+	defer e.unlock()
+	e.tick(time.Now())
 }
 
 func (e *Engine) tickIn(d time.Duration) {

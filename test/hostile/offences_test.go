@@ -33,6 +33,9 @@ type testServer struct {
 	rogueHost *rdma.Host
 	device    string
 	windows   bool // the device binds a key to a queue pair
+
+	// The healthy connection rests while somebody else has put a token here.
+	healthyTurn chan struct{}
 }
 
 func simulatedServer(b *rig.Bubble) *testServer {
@@ -81,13 +84,17 @@ func (s *testServer) besideHealthyTraffic(attacks func()) {
 	client, server := s.connect()
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
+	s.healthyTurn = make(chan struct{}, 1)
 	busy := rig.Start(func() error {
 		for {
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-time.After(300 * time.Millisecond):
-				if err := rig.Exchange(client, server, 1000, 500); err != nil {
+				s.healthyTurn <- struct{}{}
+				err := rig.Exchange(client, server, 1000, 500)
+				<-s.healthyTurn
+				if err != nil {
 					return err
 				}
 			}
@@ -300,11 +307,13 @@ func misuseTokens(s *testServer) {
 		assert.ErrorIs(s, r.requestQueuePair(token), rdma.ErrRejected, what)
 		r.dropQueuePair()
 	}
+	s.healthyTurn <- struct{}{} // Its loans would count too.
 	thief, pinned := s.greet(), s.server.Stats().Pinned
 	wrong := append([]byte{thief.offer.Token[0] ^ 1}, thief.offer.Token[1:]...)
 	refused(thief, wrong, "a wrong token")
 	refused(thief, nil, "no token")
 	assert.LessOrEqual(s, s.server.Stats().Pinned, pinned)
+	<-s.healthyTurn
 
 	// Its owner has used it, but is still in the handshake.
 	owner := s.greet()
