@@ -13,7 +13,7 @@ const (
 	maxRequests = 64 // The send queue is used this deep, if the device allows.
 	maxBatch    = 8  // Frames go to the device once this many requests have gathered.
 
-	// frameEntries are kept from transfers, so that frames never wait for a batch to end.
+	// frameEntries are kept from transfers, so that frames seldom wait for a batch to end.
 	frameEntries = 4
 
 	// maxInline is the peer's smallest slot, which any frame may find.
