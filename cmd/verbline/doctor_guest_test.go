@@ -190,7 +190,7 @@ func TestGuestDoctorNamesWhatIsWrongWithTheDevices(t *testing.T) {
 	restore()
 	report := runDoctorCommand(t, asNobody("8388608"), 0, "")
 	requireProblems(t, report)
-	require.Equal(t, len(links), strings.Count(report.String(), "checked data"))
+	require.Equal(t, len(links), strings.Count(report.String(), ": checked data"))
 }
 
 // Host 1 listens behind one firewall after another, and host 2 asks the doctor.

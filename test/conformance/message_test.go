@@ -42,8 +42,13 @@ var messagePromises = []messagePromise{
 	{"Close races every message call", closeRacesEveryMessageCall},
 }
 
+// commonPromises hold on every medium.
+func commonPromises() []messagePromise {
+	return append(slices.Concat(messagePromises, bufferPromises, windowPromises, batchPromises, rpcPromises), halfClosePromise)
+}
+
 func conformMessages(t *testing.T, m medium) {
-	promises := append(slices.Concat(messagePromises, bufferPromises, windowPromises, batchPromises, rpcPromises), halfClosePromise)
+	promises := commonPromises()
 	if m.pins {
 		promises = append(promises, offerPromise)
 	}

@@ -107,7 +107,7 @@ func TestGuestMessageConformanceIn64KiB(t *testing.T) {
 			"prlimit --memlock=65536 setpriv --reuid=65534 --regid=65534 --clear-groups %q -test.v -test.run '^%s$'", self, t.Name()))
 		passed := regexp.MustCompile(`PASS: \w+/.*`).FindAllString(report, -1)
 		t.Log(strings.Join(passed, "\n"))
-		assert.Len(t, passed, len(messagePromises)+len(bufferPromises)+len(windowPromises))
+		assert.Len(t, passed, len(commonPromises()))
 		return
 	}
 	var limit unix.Rlimit

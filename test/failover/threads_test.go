@@ -99,6 +99,8 @@ var holdingClients = testbed.NewRole("holding clients", func(args []string) erro
 			}
 			if info, _ := conn.InfoOf(c); info.RDMA {
 				onRDMA++
+			} else if command == "count" {
+				fmt.Fprintln(os.Stderr, i, info.Fallback)
 			}
 		}
 		fmt.Println(onRDMA)
