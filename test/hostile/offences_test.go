@@ -245,9 +245,7 @@ var attacks = []struct {
 }{
 	{"offences", func(s *testServer) {
 		s.expectProtocolErrors(majorOffences)
-		if s.device == "" || !testing.Short() {
-			s.expectProtocolErrors(minorOffences)
-		}
+		s.expectProtocolErrors(minorOffences)
 	}},
 	{"flood", floodPastCredits},
 	{"tokens", misuseTokens},

@@ -165,10 +165,8 @@ func TestGuestKilledClientsLeaveNothingBehind(t *testing.T) {
 func TestDeviceStoppedClientStallsOnlyItself(t *testing.T) {
 	testbed.EachDevice(t, func(t *testing.T, device string) {
 		assert.Empty(t, stopAClient(t, device, 64*MiB, 2*time.Second))
-		if !testing.Short() {
-			// Long enough for its loans to be taken back, if it has any just then.
-			t.Logf("short of memory, the failovers were %v", stopAClient(t, device, rig.Tight.MaxPinned, 7*time.Second))
-		}
+		// Long enough for its loans to be taken back, if it has any just then.
+		t.Logf("short of memory, the failovers were %v", stopAClient(t, device, rig.Tight.MaxPinned, 7*time.Second))
 	})
 }
 
