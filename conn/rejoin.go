@@ -174,6 +174,9 @@ func (r *rejoiner) follow(outcome handshake.Outcome) {
 }
 
 func sleep(ctx context.Context, d time.Duration) error {
+	if d <= 0 {
+		return ctx.Err() // Under synctest, two such timers at once crash Go's race detector.
+	}
 	timer := time.NewTimer(d)
 	defer timer.Stop()
 	select {

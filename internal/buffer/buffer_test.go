@@ -40,7 +40,7 @@ func simulate(t *testing.T, test func(*rig)) {
 		r.a.Open, r.b.Open = r.open, r.open
 
 		test(r)
-		time.Sleep(3 * sweepEvery) // Without Close: a pool must let go by itself.
+		time.Sleep(card.LoansIdleFor + 3*sweepEvery) // Without Close: a pool must let go by itself.
 		assert.Zero(t, r.idleBlocks())
 		r.qp.Stop()
 		r.qp.Close()
@@ -141,8 +141,19 @@ func TestIdleBlocksAreBounded(t *testing.T) {
 				p.Release()
 			}
 			assert.Equal(r, c.kept, r.idleBlocks())
-			time.Sleep(3 * sweepEvery)
+			time.Sleep(card.LoansIdleFor + 3*sweepEvery)
 		}
+	})
+}
+
+func TestOnlyBlocksOfModestSizeOutlastARest(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.get(maxResting, nil).Release()
+		r.get(maxResting+1, nil).Release()
+		time.Sleep(3 * sweepEvery)
+		assert.Equal(r, 1, r.idleBlocks())
+		time.Sleep(card.LoansIdleFor - 4*sweepEvery)
+		assert.Equal(r, 1, r.idleBlocks())
 	})
 }
 
