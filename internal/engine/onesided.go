@@ -71,13 +71,13 @@ func (m *Messages) awaitDevice(op *rma.Operation, w *waiter) {
 	step := &deadline{waiter: w}
 	step.set(e, time.Now().Add(haltStep))
 	defer step.clear()
-	for heard, stalled := e.traffic().Heard, time.Duration(0); op.OnDevice() > 0; {
+	for heard, stalled := e.heardOnAnyRail(), time.Duration(0); op.OnDevice() > 0; {
 		e.wait(w)
 		if !step.passed || op.OnDevice() == 0 {
 			continue
 		}
 		stalled += haltStep
-		if now := e.traffic().Heard; now != heard { // Frames count, as the batch may be behind messages.
+		if now := e.heardOnAnyRail(); now != heard { // Frames count, as the batch may be behind messages.
 			heard, stalled = now, 0
 		}
 		if stalled >= patience && e.running != nil {

@@ -101,7 +101,7 @@ func (r *routes) slowTick() {
 	for t := range r.all {
 		signs.Progress += t.Heard()
 	}
-	signs.Heard = signs.Progress + r.records + e.traffic().Heard
+	signs.Heard = signs.Progress + r.records + e.heardOnAnyRail()
 	heartbeat := r.watch.SlowTick(signs)
 	if heartbeat {
 		r.sendHeartbeat()

@@ -149,3 +149,12 @@ func (e *Engine) traffic() path.Traffic {
 	}
 	return path.Traffic{FramesSent: counts.FramesSent, Heard: counts.FramesArrived + counts.Transfers}
 }
+
+// heardOnAnyRail rises with each sign of the peer on the active link.
+func (e *Engine) heardOnAnyRail() uint64 {
+	if e.running == nil {
+		return 0
+	}
+	counts := e.running.Counts()
+	return counts.FramesArrived + counts.Transfers + counts.StripedTransfers
+}

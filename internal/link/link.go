@@ -154,6 +154,10 @@ type Counts struct {
 
 	// Transfers counts finished one-sided transfers, which also show that the path works.
 	Transfers uint64
+
+	// StripedTransfers counts those that any rail may have carried. They show that the peer
+	// is there, but nothing of the path that frames take.
+	StripedTransfers uint64
 }
 
 // Traffic counts payload that was sent one way.

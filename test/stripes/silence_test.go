@@ -1,6 +1,7 @@
 package stripes
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -107,4 +108,44 @@ func TestTriesOfADeadRailHoldNobodyUp(t *testing.T) {
 		time.Sleep(time.Second)
 		assert.Len(b, idle[1].client.Info().Rails, 2, "it has the other sound rail too")
 	})
+}
+
+// Small batches may all take the further rail, and go on while only messages are stuck.
+func TestABusyFurtherRailDoesNotHideASilentFirst(t *testing.T) {
+	for step := range longOr(400, 8) {
+		rig.OnRails(t, times(2, simdev.MLX5()), rig.Strict, func(b *rig.Bubble) {
+			p := connect(b)
+			p.Fabric.SetLink(simdev.Link{Latency: 3 * time.Millisecond, BitsPerSecond: 200e6})
+			mutedAfter := time.Duration(372+step) * time.Millisecond
+			time.AfterFunc(mutedAfter, p.rail(0).Mute)
+			calls := slices.Concat(p.mixedCalls(p.Client, p.Server, p.client, p.server), p.mixedCalls(p.Server, p.Client, p.server, p.client))
+			end := time.Now().Add(mutedAfter + flowsWithin)
+			require.NoError(b, rig.InParallel(len(calls), len(calls), func(i int) (err error) {
+				for ; err == nil && time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
+					began := time.Now()
+					err = calls[i]()
+					assert.Less(b, time.Since(began), flowsWithin, "muted after %v", mutedAfter)
+				}
+				return err
+			}))
+		})
+	}
+}
+
+// mixedCalls returns one that puts and gets a small batch, and one that moves a body.
+func (p *pair) mixedCalls(owner, peer *rig.Party, from, to *conn.MessageConn) []func() error {
+	_, h := p.Open(to, p.blank(peer, 128*KiB), conn.MayGet|conn.MayPut)
+	local, segments := p.blank(owner, 128*KiB), rig.Scattered(8, 16*KiB)
+	batches := func() error {
+		return errors.Join(from.PutBatch(p.Ctx, h, local, segments), from.GetBatch(p.Ctx, h, local, segments))
+	}
+	send := func() error {
+		body, err := owner.Alloc(100 * KiB)
+		return errors.Join(err, from.SendBuffer(p.Ctx, nil, body))
+	}
+	receive := func() error {
+		body, err := to.Receive(p.Ctx)
+		return errors.Join(err, body.Release())
+	}
+	return []func() error{batches, func() error { return rig.All(send, receive) }}
 }

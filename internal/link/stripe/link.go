@@ -136,11 +136,10 @@ func (l *Link) SlowTick() {
 	}
 }
 
-// Counts implements [link.Polled]. A further rail's transfers count only as they are
-// reported, so that they do not hide a first rail that has stalled.
+// Counts implements [link.Polled].
 func (l *Link) Counts() link.Counts {
 	counts := l.Rail.Counts()
-	counts.Transfers += l.transfers.reported
+	counts.StripedTransfers = l.transfers.reported
 	if l.bodyAwaitsFirst() && !l.CanOpen() {
 		counts.FramesSent++ // Pieces have filled the send queue, so the marker waits. It counts as missing.
 	}
