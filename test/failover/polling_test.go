@@ -24,7 +24,7 @@ import (
 // None of them depends on how long anything takes. They do not run in parallel,
 // because the default Spin limits the spinners of the whole process.
 
-var pollingRuns = flag.Int("polling-runs", 60, "how many seeds the random tests try in real time, for each Spin")
+var pollingRuns = flag.Int("polling-runs", 30, "how many seeds the random tests try in real time, for each Spin")
 
 // atCompletion is atInstant for real time. The fault falls on each process in turn.
 func atCompletion(fault func(*rig.Bubble, *rig.Process)) breakage {

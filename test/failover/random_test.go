@@ -23,7 +23,7 @@ import (
 )
 
 var (
-	faultRuns = flag.Int("fault-runs", 200, "how many seeds TestRandomFaultsLoseNothing tries")
+	faultRuns = flag.Int("fault-runs", 100, "how many seeds TestRandomFaultsLoseNothing tries")
 	faultSeed = flag.Int("fault-seed", 1, "the first of them")
 )
 

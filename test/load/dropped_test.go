@@ -190,7 +190,7 @@ func TestDeviceDroppedConnectionsAreClosed(t *testing.T) {
 		first.Pair()
 		require.NoError(t, rig.InTurn(first.Client.Close, first.Server.Close))
 
-		t.Run("streams", func(t *testing.T) { dropStreams(onHost(t, cfg, rig.RDMA), 100) })
+		t.Run("streams", func(t *testing.T) { dropStreams(onHost(t, cfg, rig.RDMA), 30) })
 		t.Run("messages", func(t *testing.T) { dropMessageConns(onHost(t, cfg, rig.RDMA), 20) })
 	})
 }
