@@ -163,7 +163,8 @@ func actAsNeighbour() {
 	var err error
 	s.options, err = parse(strings.Fields(args), os.Stderr)
 	s.check(err)
-	t, err := conn.NewTransport(conn.Config{SharedMemory: true})
+	// A dialler that is frozen or starved before its hello would otherwise pass for a plain client.
+	t, err := conn.NewTransport(conn.Config{SharedMemory: true, HelloWait: s.stall})
 	s.check(err)
 	l, err := t.Listen("tcp", "127.0.0.1:0")
 	s.check(err)
