@@ -108,6 +108,20 @@ func TestFreePortThatTCPHasIsTriedAgain(t *testing.T) {
 	})
 }
 
+func TestLocalPortThatTCPHasIsPassedOver(t *testing.T) {
+	simulate(t, simdev.IRDMA(), simdev.IRDMA(), func(r *rig) {
+		r.clientSim.Fail("ResolveRoute", syscall.EADDRINUSE, bindTries-1)
+		client, server := r.connect()
+		client.sendTo(server, Floor, []byte("from the last port tried"))
+
+		l, _ := r.listen()
+		r.clientSim.Fail("ResolveRoute", syscall.EADDRINUSE, bindTries)
+		_, err := r.client.Resolve(r.ctx, r.endpoints(l)[0].Addr, r.opts)
+		require.ErrorIs(r, err, syscall.EADDRINUSE)
+		assert.NotErrorIs(r, err, ErrNoRoute)
+	})
+}
+
 func TestConnectionsOutliveTheirListener(t *testing.T) {
 	eachProfile(t, func(r *rig) {
 		l, requests := r.listen()

@@ -81,7 +81,17 @@ func (h *Host) resolve(ctx context.Context, dst netip.AddrPort, opts Options) (*
 	return nil, err
 }
 
-func (h *Host) resolveFrom(ctx context.Context, src netip.Addr, dst netip.AddrPort, opts Options) (_ *cmID, err error) {
+// resolveFrom finds the way from src, and a local port that is free. rdma_cm picks the port
+// without asking TCP, whose ports iWARP shares.
+func (h *Host) resolveFrom(ctx context.Context, src netip.Addr, dst netip.AddrPort, opts Options) (*cmID, error) {
+	id, err := h.resolveOnce(ctx, src, dst, opts)
+	for try := 1; try < bindTries && errors.Is(err, syscall.EADDRINUSE); try++ {
+		id, err = h.resolveOnce(ctx, src, dst, opts)
+	}
+	return id, err
+}
+
+func (h *Host) resolveOnce(ctx context.Context, src netip.Addr, dst netip.AddrPort, opts Options) (_ *cmID, err error) {
 	id, err := h.newID()
 	if err != nil {
 		return nil, err
@@ -93,7 +103,7 @@ func (h *Host) resolveFrom(ctx context.Context, src netip.Addr, dst netip.AddrPo
 	}()
 	op := "resolve " + dst.Addr().String()
 	noRoute := func(err error) error {
-		if isLimit(err) {
+		if isLimit(err) || errors.Is(err, syscall.EADDRINUSE) {
 			return opError(op, "", err)
 		}
 		return &OpError{Op: op, Err: fmt.Errorf("%w: %w", ErrNoRoute, err), Hint: routeHint}

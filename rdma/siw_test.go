@@ -3,6 +3,7 @@ package rdma
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"strings"
@@ -77,4 +78,23 @@ func TestGuestSiwListenerOutlivesDialsThatGiveUp(t *testing.T) {
 		q.Close()
 	}
 	assert.Contains(r, testbed.Shell(r, "ss -Hltn"), addr.String())
+}
+
+func TestGuestSiwDialsPassOverThePortsOfTCPSockets(t *testing.T) {
+	const firstPort, ports, oneIn = 30000, 400, 8
+	testbed.Guest(t)
+	r := newDeviceRig(t, "siw0")
+	l, requests := r.listen()
+	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
+	defer testbed.Shell(r, fmt.Sprintf("echo '%s' >%s", strings.TrimSpace(testbed.Shell(r, "cat "+setting)), setting))
+	testbed.Shell(r, fmt.Sprintf("echo %d %d >%s", firstPort, firstPort+ports-1, setting))
+	for port := firstPort; port < firstPort+ports; port += oneIn {
+		taken, err := net.Listen("tcp", fmt.Sprintf(":%d", port))
+		require.NoError(r, err)
+		r.Cleanup(func() { assert.NoError(r, taken.Close()) })
+	}
+	for range 5 * oneIn {
+		_, _, err := r.tryConnect(r.endpoints(l)[0], requests)
+		require.NoError(r, err)
+	}
 }

@@ -15,7 +15,7 @@ import (
 
 const (
 	// portTries is how often to try one endpoint. On iWARP the local port that rdma_cm
-	// picks may be taken by a TCP socket.
+	// picks may be that of an earlier connection to it, which is still closing.
 	portTries = 8
 
 	// repeatAfter is when a request that has had no answer is first repeated. It is a

@@ -53,6 +53,7 @@ type CMID interface {
 	ResolveAddr(src netip.Addr, dst netip.AddrPort, timeout time.Duration) error
 
 	// ResolveRoute starts finding the path. It can block for longer than timeout.
+	// It fails with EADDRINUSE on iWARP if a TCP socket has the id's local port.
 	ResolveRoute(timeout time.Duration) error
 
 	// QPAttr is rdma_init_qp_attr. The mask may be empty, as for RTS on iWARP.

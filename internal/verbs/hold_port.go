@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A heldPort is a TCP socket that keeps an iWARP listener's port from the host's own
+// A heldPort is a TCP socket that keeps an iWARP id's port from the host's own
 // stack. iWARP is TCP on the wire, but rdma_cm picks ports without asking TCP, and most
 // cards then take the packets before the host sees them.
 type heldPort struct{ fd int }

@@ -23,7 +23,7 @@ type cmID struct {
 	channel *eventChannel
 	engaged bool // A request has been sent or received, so there is a peer that can withdraw.
 	remote  netip.AddrPort
-	port    *heldPort // An iWARP listener has one.
+	port    *heldPort // On iWARP a listener has one, and so has a dialler until it has connected.
 }
 
 // enter takes a place in l, for the id's device.
@@ -144,6 +144,13 @@ func (c *cmID) ResolveRoute(timeout time.Duration) error {
 	if !c.hasDevice() {
 		return syscall.ENODEV
 	}
+	if c.iwarp() && c.port == nil {
+		var err error
+		// After any other failure, such as a lack of descriptors, the port is most likely free.
+		if c.port, err = holdPort(c.LocalAddr()); errors.Is(err, syscall.EADDRINUSE) {
+			return err
+		}
+	}
 	return c.call(&cmCall{op: C.VL_RESOLVE_ROUTE, number: milliseconds(timeout)})
 }
 
@@ -188,7 +195,15 @@ func (c *cmID) Connect(ctx context.Context, p ConnParam) error {
 		return c.call(connect)
 	})
 	c.engaged = err == nil
+	c.releasePort() // A descriptor for each connection would be too dear.
 	return err
+}
+
+func (c *cmID) releasePort() {
+	if c.port != nil {
+		c.port.close()
+		c.port = nil
+	}
 }
 
 func (c *cmID) Accept(p ConnParam) error {
@@ -248,9 +263,7 @@ func (c *cmID) Disconnect() error {
 func (c *cmID) Close() error {
 	return destroy(&c.id, func(id *C.struct_rdma_cm_id) error {
 		defer c.enter(hangUpLane).leave()
-		if c.port != nil {
-			defer c.port.close()
-		}
+		defer c.releasePort()
 		if c.hasDevice() {
 			defer useContext(id.verbs)()
 		}
