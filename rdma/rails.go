@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/known"
 	"github.com/verbline/verbline/internal/ports"
@@ -13,8 +14,9 @@ import (
 
 func init() {
 	ports.Install(ports.Hooks[Host, Options, Listener, LocalSite, QueuePair]{
-		Active:  func(h *Host, opts Options) []ports.Port { return h.activePorts(opts.Selector) },
-		Recheck: func(h *Host) { h.survey.recheckPorts() },
+		Active:     func(h *Host, opts Options) []ports.Port { return h.activePorts(opts.Selector) },
+		HadSeveral: func(h *Host, opts Options) bool { return h.hasHadSeveralPorts(opts.Selector) },
+		Recheck:    func(h *Host) { h.survey.recheckPorts() },
 		Leads: func(ctx context.Context, h *Host, opts Options, dst netip.Addr) []ports.Lead {
 			return h.leads(ctx, destination{dst.Unmap(), opts.Selector})
 		},
@@ -31,18 +33,46 @@ func init() {
 	})
 }
 
-// activePorts answers from what is known, and opens no device.
-func (h *Host) activePorts(sel Selector) []ports.Port {
+// knownPorts is what a survey has learned of the ports that one Selector matches.
+type knownPorts struct {
+	active     *known.Fact[[]ports.Port]
+	hadSeveral atomic.Bool // Some look has found more than one active.
+}
+
+func (h *Host) portsOf(sel Selector) *knownPorts {
 	s := h.survey
 	s.mu.Lock()
-	fact := s.active[sel]
-	if fact == nil {
-		fact = known.New(sitesFor, func() ([]ports.Port, error) { return h.findActivePorts(sel) })
-		s.active[sel] = fact
+	defer s.mu.Unlock()
+	if s.ports[sel] == nil {
+		k := new(knownPorts)
+		k.active = known.New(sitesFor, func() ([]ports.Port, error) {
+			active, err := h.findActivePorts(sel)
+			if len(active) > 1 && !k.hadSeveral.Load() {
+				s.forgetEndpoints(sel) // The next offer must have the new port.
+				k.hadSeveral.Store(true)
+			}
+			return active, err
+		})
+		s.ports[sel] = k
 	}
-	s.mu.Unlock()
-	active, _ := fact.Get() // Usable says what is wrong.
+	return s.ports[sel]
+}
+
+// activePorts answers from what is known, and opens no device.
+func (h *Host) activePorts(sel Selector) []ports.Port {
+	active, _ := h.portsOf(sel).active.Get() // Usable says what is wrong.
 	return active
+}
+
+// hasHadSeveralPorts does not say no on an old answer, as a connection is bound by that for
+// life. No event tells of a port that comes up on a device that is not open.
+func (h *Host) hasHadSeveralPorts(sel Selector) bool {
+	k := h.portsOf(sel)
+	if !k.hadSeveral.Load() {
+		k.active.ForgetAfter(sitesFor)
+		_, _ = k.active.Get()
+	}
+	return k.hadSeveral.Load()
 }
 
 func (h *Host) findActivePorts(sel Selector) (active []ports.Port, _ error) {

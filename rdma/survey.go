@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/known"
-	"github.com/verbline/verbline/internal/ports"
 )
 
 const (
@@ -33,7 +32,7 @@ type survey struct {
 	mu        sync.Mutex
 	usable    map[Selector]*known.Fact[struct{}]
 	sites     map[Selector]*known.Fact[[]LocalSite]
-	active    map[Selector]*known.Fact[[]ports.Port]
+	ports     map[Selector]*knownPorts
 	listeners map[*Listener]struct{}
 }
 
@@ -43,7 +42,7 @@ func newSurvey() *survey {
 		routing:   make(chan struct{}, maxRouting),
 		usable:    map[Selector]*known.Fact[struct{}]{},
 		sites:     map[Selector]*known.Fact[[]LocalSite]{},
-		active:    map[Selector]*known.Fact[[]ports.Port]{},
+		ports:     map[Selector]*knownPorts{},
 		listeners: map[*Listener]struct{}{},
 	}
 }
@@ -105,6 +104,17 @@ func (s *survey) removeListener(l *Listener) {
 	delete(s.listeners, l)
 }
 
+// forgetEndpoints has the listeners of sel scan again before they next answer.
+func (s *survey) forgetEndpoints(sel Selector) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for l := range s.listeners {
+		if l.opts.Selector == sel {
+			l.scans.Forget()
+		}
+	}
+}
+
 // portChanged refreshes everything in the background.
 func (s *survey) portChanged() {
 	s.mu.Lock()
@@ -115,8 +125,8 @@ func (s *survey) portChanged() {
 	for _, fact := range s.sites {
 		fact.Refresh()
 	}
-	for _, fact := range s.active {
-		fact.Refresh()
+	for _, k := range s.ports {
+		k.active.Refresh()
 	}
 	for l := range s.listeners {
 		l.scans.Refresh()
@@ -134,8 +144,8 @@ func (s *survey) deviceRemoved() {
 	for _, fact := range s.sites {
 		fact.Forget()
 	}
-	for _, fact := range s.active {
-		fact.Forget()
+	for _, k := range s.ports {
+		k.active.Forget()
 	}
 }
 
@@ -144,8 +154,8 @@ func (s *survey) deviceRemoved() {
 func (s *survey) recheckPorts() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, fact := range s.active {
-		fact.ForgetAfter(recheckAfter)
+	for _, k := range s.ports {
+		k.active.ForgetAfter(recheckAfter)
 	}
 	for _, fact := range s.sites {
 		fact.ForgetAfter(recheckAfter)

@@ -19,13 +19,9 @@ type Contacts struct{ own, peer *wire.Contact }
 // withTethersIfUseful takes [wire.Tethers] out of features on a host with one port, whose
 // connections then pay nothing for it. A port that has gone down since still counts.
 func (s *Side) withTethersIfUseful(features wire.Features) wire.Features {
-	if !features.Has(wire.Tethers) || s.hadSeveralPorts.Load() {
-		return features
-	}
-	if s.Disabled || len(portHooks.Active(s.Host, s.Options)) < 2 {
+	if features.Has(wire.Tethers) && (s.Disabled || !portHooks.HadSeveral(s.Host, s.Options)) {
 		return features &^ wire.Tethers
 	}
-	s.hadSeveralPorts.Store(true)
 	return features
 }
 

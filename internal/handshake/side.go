@@ -68,11 +68,10 @@ type Side struct {
 
 	dialling, widening, answering pace.Queue
 
-	anchors         anchors
-	sought          soughtPeers
-	diallerPort     diallerPort
-	listed          listedEndpoints
-	hadSeveralPorts atomic.Bool
+	anchors     anchors
+	sought      soughtPeers
+	diallerPort diallerPort
+	listed      listedEndpoints
 
 	mu       sync.Mutex
 	listener *rdma.Listener

@@ -120,6 +120,30 @@ func TestRailsHandOverToOneThatWasOutAtTheDial(t *testing.T) {
 	}
 }
 
+// No event tells of the second port, so what the hosts know at the dial is out of date.
+func TestRailsHandOverToOneThatCameUpBeforeTheDial(t *testing.T) {
+	for _, harm := range []func(rig.Rail){rig.Rail.Down, rig.Rail.Remove} {
+		for _, diallerSends := range []bool{false, true} {
+			rig.OnRails(t, twoRails, rig.Strict, func(b *rig.Bubble) {
+				time.Sleep(time.Minute)
+				harm(b.Rail(1))
+				b.Connect(b.Client)
+				time.Sleep(time.Minute)
+				b.Rail(1).Repair()
+				to, from := b.Connect(b.Client)
+				if diallerSends {
+					to, from = from, to
+				}
+				first := b.RailOf(from)
+				b.Rail(first).Cut()
+				b.Client.CutSockets(true)
+				assert.Less(b, timed(b, func() error { return rig.OneWay(from, to, 64) }), handOverWithin)
+				assert.Equal(b, 1-first, b.RailOf(from))
+			})
+		}
+	}
+}
+
 func TestRailsHandOverToTheLastOfFour(t *testing.T) {
 	for _, socketToo := range []bool{false, true} {
 		for sound := range 4 {
