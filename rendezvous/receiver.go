@@ -40,12 +40,15 @@ func (r *Receiver) Written(n uint64) (int, error) {
 		return 0, errors.New("a write without a target")
 	}
 	at := r.written % r.size
-	if room := min(r.size-(r.written-r.told), r.size-at); n == 0 || n > room {
+	if room := min(r.size-r.Taken(), r.size-at); n == 0 || n > room {
 		return 0, fmt.Errorf("a write of %d bytes with room for %d in the target", n, room)
 	}
 	r.written += n
 	return int(at), nil
 }
+
+// Taken returns how much of the target the sender does not know to be free.
+func (r *Receiver) Taken() uint64 { return r.written - r.told }
 
 // Vacate records that every byte written so far has left the target.
 func (r *Receiver) Vacate() { r.vacated = r.written }

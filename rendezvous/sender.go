@@ -69,6 +69,10 @@ func (s *Sender) Place(n int) Target {
 	return Target{Addr: s.target.Addr + at, Key: s.target.Key, Size: uint32(take)}
 }
 
+// Adjoins reports whether the next place would directly follow the last, so that
+// the receiver can be told of both as one write.
+func (s *Sender) Adjoins() bool { return s.room() > 0 && s.written%uint64(s.target.Size) != 0 }
+
 // SentEagerly records that n bytes were sent eagerly instead.
 func (s *Sender) SentEagerly(n int) { s.declined = max(s.declined-n, 0) }
 

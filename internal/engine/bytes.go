@@ -158,10 +158,10 @@ func (b *Bytes) write(buffers [][]byte) (n int, err error) {
 				break
 			}
 			out.Coming = total - n
-			if taken > 0 {
-				e.transmitAndYield()
-			} else {
+			if taken == 0 {
 				e.wait(&e.callers.writer)
+			} else if out.Coming > stream.ShortEnd {
+				e.transmitAndYield()
 			}
 			err = b.writeError()
 		}

@@ -11,9 +11,17 @@ import (
 	"github.com/verbline/verbline/internal/wire"
 )
 
-// maxItemBody is the most of a message in one item. Such an item fills one of a
+// maxItemBody is how much of a long message goes in one item. Such an item fills one of a
 // link's pinned chunks, and one-sided operations can get in between two.
 const maxItemBody = 64<<10 - wire.ItemSize
+
+// itemBody returns how many of the bytes that are left of a body go in its next item.
+func itemBody(left int) int {
+	if left <= maxItemBody+stream.ShortEnd {
+		return left
+	}
+	return maxItemBody
+}
 
 // An Outgoing is a message to send. Its body is Part if that is valid, which the
 // stream then retains for as long as it needs. Otherwise the body is passed beside
@@ -84,7 +92,7 @@ type Sender struct {
 func (s *Sender) Step(m *Outgoing, body [][]byte) SendStatus {
 	switch s.state {
 	case offering:
-		return s.followAnswer(m)
+		return s.followAnswer(m, body)
 	case copying:
 		return s.copyBody(m, body)
 	}
@@ -93,10 +101,10 @@ func (s *Sender) Step(m *Outgoing, body [][]byte) SendStatus {
 		return Blocked
 	case offer:
 		return s.offer(m)
-	case m.Size <= maxItemBody:
+	case itemBody(m.Size) == m.Size:
 		return s.sendWhole(m, body)
 	case s.begin(m, 0):
-		return s.startCopying(m)
+		return s.startCopying(m, body)
 	}
 	return Blocked
 }
@@ -212,15 +220,15 @@ func (s *Sender) offer(m *Outgoing) SendStatus {
 	return Blocked
 }
 
-func (s *Sender) startCopying(m *Outgoing) SendStatus {
+func (s *Sender) startCopying(m *Outgoing, body [][]byte) SendStatus {
 	s.state, s.conn.stream.Out.Coming = copying, m.Size
-	return More
+	return s.copyBody(m, body)
 }
 
 // copyBody appends one item of the body. The outbox's Coming counts what is left of it.
 func (s *Sender) copyBody(m *Outgoing, body [][]byte) SendStatus {
 	out := &s.conn.stream.Out
-	n := min(out.Coming, maxItemBody)
+	n := itemBody(out.Coming)
 	if !s.spend(n) {
 		return Blocked
 	}
@@ -251,12 +259,12 @@ func (s *Sender) appendBody(m *Outgoing, body [][]byte, n int) {
 }
 
 // followAnswer sends an offered body in the way that the peer has asked for.
-func (s *Sender) followAnswer(m *Outgoing) SendStatus {
+func (s *Sender) followAnswer(m *Outgoing, body [][]byte) SendStatus {
 	switch {
 	case s.answer.Tag == 0:
 		return Blocked
 	case s.answer.Mode != wire.Taken:
-		return s.startCopying(m)
+		return s.startCopying(m, body)
 	}
 	c := s.conn
 	place, placed := c.placeIn(&s.answer)

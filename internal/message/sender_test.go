@@ -13,7 +13,7 @@ import (
 
 func TestBodyIsGatheredFromItsSlicesAtEverySize(t *testing.T) {
 	a, b := newPair(t)
-	for _, size := range []int{0, 1, maxItemBody, maxItemBody + 1, 3 * maxItemBody} {
+	for _, size := range []int{0, 1, maxItemBody + stream.ShortEnd, maxItemBody + stream.ShortEnd + 1, 3 * maxItemBody} {
 		body := pattern(size)
 		require.Equal(t, Sent, a.send(&Outgoing{Header: []byte("h"), Size: size}, nil, body[:size/3], nil, body[size/3:]))
 		assert.Zero(t, a.stream.Out.Coming)
@@ -21,7 +21,7 @@ func TestBodyIsGatheredFromItsSlicesAtEverySize(t *testing.T) {
 		b.wantMessage("h", body)
 		b.wantEmpty()
 	}
-	assert.EqualValues(t, 5*maxItemBody+2, a.Copied)
+	assert.EqualValues(t, 5*maxItemBody+2*stream.ShortEnd+2, a.Copied)
 	assert.Equal(t, a.Copied, b.Copied)
 }
 

@@ -33,6 +33,10 @@ type Sink interface {
 // leastToSink is the shortest piece of a message that is worth a frame of its own.
 const leastToSink = 4 << 10
 
+// ShortEnd bounds the end of a long write that is copied before the chunk ahead of it is
+// sent. That delays the chunk a little, and spares the end a frame and the peer a wake-up.
+const ShortEnd = 32 << 10
+
 // An Outbox keeps what was written until the peer has acknowledged it, so that it
 // can be sent again on another link.
 type Outbox struct {

@@ -31,9 +31,7 @@ type loans struct {
 	staging  *rdma.Target
 	waiting  uint64 // The peer's announcement said that it has this many bytes.
 
-	// The peer has written so many bytes to this staging, and has been told that so many have left.
-	staged, told uint64
-	moreComing   bool // Its last write had more behind it.
+	moreComing bool // Its last write had more behind it.
 
 	used            bool // The peer has used a loan since the last slow tick.
 	idleTicks       int
@@ -56,20 +54,13 @@ func (lo *loans) written(n uint64, more bool) ([]byte, error) {
 		return nil, err
 	}
 	lo.used, lo.moreComing = true, more
-	lo.staged += n
 	return lo.staging.Bytes()[at:][:n], nil
 }
 
 // vacatedDue reports whether to tell the peer of its room. That wakes it, so one that
 // has nothing waiting is left alone while half of staging is still its own.
 func (lo *loans) vacatedDue() bool {
-	return lo.receiver.VacatedDue() && (lo.moreComing || lo.staged-lo.told > uint64(len(lo.staging.Bytes())/2))
-}
-
-// tellVacated returns the total for the peer. That leaves out what a Read has yet to take.
-func (lo *loans) tellVacated() uint64 {
-	lo.told = lo.receiver.Vacated()
-	return lo.told
+	return lo.receiver.VacatedDue() && (lo.moreComing || lo.receiver.Taken() > uint64(len(lo.staging.Bytes())/2))
 }
 
 func (lo *loans) recallSent() {
@@ -88,7 +79,7 @@ func (lo *loans) returned() error {
 func (lo *loans) closeStaging() {
 	if lo.staging != nil {
 		lo.staging.Close()
-		lo.staging, lo.stagingRecalled, lo.staged, lo.told = nil, false, 0, 0
+		lo.staging, lo.stagingRecalled = nil, false
 	}
 }
 

@@ -13,9 +13,16 @@ import (
 	"github.com/verbline/verbline/rendezvous"
 )
 
-// maxWrite is below the longest message of any device, and short enough for
-// acknowledgements to show progress.
-const maxWrite = 1 << 20
+const (
+	// maxWrite is below the longest message of any device, and short enough for
+	// acknowledgements to show progress.
+	maxWrite = 1 << 20
+
+	// maxWritten bounds the WRITEs that share a Written frame. It takes a chunk and a short end,
+	// but not two chunks: the peer copies one out while the next is on the wire, and it would
+	// take half its first byte window in one frame for a sign that its reader keeps up.
+	maxWritten = rdma.ChunkSize * 7 / 4
+)
 
 // A draft is a frame in the send queue whose header is yet to be written.
 type draft struct {
@@ -145,7 +152,7 @@ func (l *Link) draftControl() draft {
 		l.loans.recallSent()
 		return l.sends.draft(wire.OpRecall, nil)
 	case l.loans.vacatedDue():
-		return l.sends.draftCount(wire.OpVacated, l.loans.tellVacated())
+		return l.sends.draftCount(wire.OpVacated, receiver.Vacated())
 	case l.conn.Notes != nil && l.conn.Notes.NextNote() != nil:
 		return l.draftNote(l.conn.Notes.NextNote())
 	case l.sends.frames.returnDue:
@@ -184,7 +191,7 @@ func (l *Link) draftPayload() draft {
 			l.sender.Announced()
 			return l.sends.draftCount(wire.OpAnnounce, uint64(out.Unsent()+out.Coming))
 		case rendezvous.Write:
-			return l.draftRendezvous(c, from)
+			return l.draftRendezvous()
 		}
 	}
 	return l.draftData()
@@ -205,18 +212,40 @@ func (l *Link) draftData() draft {
 	return draft{frame: frame, op: wire.OpData, moreWaiting: len(payload) == room && out.Unsent() > 0}
 }
 
-// draftRendezvous queues a WRITE into the peer's staging, and the frame that adds its
-// bytes to the stream.
-func (l *Link) draftRendezvous(c *stream.Chunk, from int) draft {
-	out, chunk := &l.conn.Stream.Out, c.Pinned().(*rdma.Buffer)
+// draftRendezvous queues WRITEs into the peer's staging, and the frame that adds their
+// bytes to the stream. A chunk and a short piece beside it share that frame.
+func (l *Link) draftRendezvous() draft {
+	out := &l.conn.Stream.Out
+	written := l.writeToStaging()
+	for l.mayJoin(written) {
+		written += l.writeToStaging()
+	}
+	d := l.sends.draftCount(wire.OpWritten, uint64(written))
+	d.moreWaiting = out.Unsent()+out.Coming > 0
+	return d
+}
+
+// mayJoin reports whether the next WRITE can share the frame of those before it, which have
+// written so many bytes.
+func (l *Link) mayJoin(written int) bool {
+	out := &l.conn.Stream.Out
+	if out.Unsent() == 0 || !l.sender.Adjoins() || !l.sends.hasRoom() {
+		return false
+	}
+	c, from := out.Next()
+	return c.Route() == stream.Rendezvous && written+len(c.Data)-from <= maxWritten
+}
+
+// writeToStaging queues a WRITE from the next chunk, and returns its length.
+func (l *Link) writeToStaging() int {
+	out := &l.conn.Stream.Out
+	c, from := out.Next()
+	chunk := c.Pinned().(*rdma.Buffer)
 	to := l.sender.Place(min(len(c.Data)-from, out.Unsent()))
 	send := rdma.Send{Addr: chunk.Addr() + uint64(from), LKey: chunk.LKey(), Len: to.Size}
 	l.writeChunk(send, buffer.Remote{Addr: to.Addr, Key: to.Key}, request{source: c})
 	l.conn.Counters.Rendezvous.Add(int(to.Size))
-
-	d := l.sends.draftCount(wire.OpWritten, uint64(to.Size))
-	d.moreWaiting = out.Unsent()+out.Coming > 0
-	return d
+	return int(to.Size)
 }
 
 // draftDirect is draftRendezvous for a WRITE from the application's buffer into the peer's.

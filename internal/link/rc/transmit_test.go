@@ -32,6 +32,31 @@ func TestShortWritesGoEagerlyAndLongOnesThroughStaging(t *testing.T) {
 	})
 }
 
+func TestShortEndSharesTheFrameOfItsChunk(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, a, b *end) {
+		for range 4 {
+			a.deliverAll(pattern(rdma.ChunkSize))
+		}
+		require.Len(t, b.loans.staging.Bytes(), 4*rdma.ChunkSize)
+		// Staging wraps in the third write, whose WRITEs then lie apart.
+		for _, c := range []struct{ size, writes, frames int }{
+			{rdma.ChunkSize + 1, 2, 1},
+			{2*rdma.ChunkSize - 1, 2, 2},
+			{rdma.ChunkSize + stream.ShortEnd, 2, 2},
+			{rdma.ChunkSize + stream.ShortEnd, 2, 1},
+		} {
+			data, writes, frames := pattern(c.size), a.counters.Rendezvous.Transfers, a.Counts().FramesSent
+			a.write(data)
+			a.stream.Out.AskAck()
+			a.Transmit()
+			assert.EqualValues(t, c.writes, a.counters.Rendezvous.Transfers-writes, "%+v", c)
+			assert.EqualValues(t, c.frames, a.Counts().FramesSent-frames, "%+v", c)
+			a.settle()
+			b.wantRead(data)
+		}
+	})
+}
+
 func TestFloorAloneCarriesEverythingBothWays(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, a, b *end) {
 		a.refuseRegistrations()
