@@ -43,6 +43,7 @@ type Credits struct {
 	grantOwed       bool  // A grant has arrived, and we have not returned its credit.
 	unannounced     uint8 // This many slots are posted and not yet announced.
 	unannouncedSize uint8 // The smallest of those has this size, in SlotUnits.
+	paused          bool  // An Update has arrived since we last announced any.
 	minSize         uint8 // No slot may be smaller than this, in SlotUnits.
 }
 
@@ -85,7 +86,7 @@ func (c *Credits) Spend(grant bool) Stamp {
 		c.lastSent.Credits += c.unannounced
 		c.lastSent.Size = c.unannouncedSize
 		c.offered += c.unannounced
-		c.unannounced = 0
+		c.unannounced, c.paused = 0, false
 	}
 	return c.lastSent
 }
@@ -125,6 +126,11 @@ func (c *Credits) Arrived(grant bool, s Stamp) error {
 	c.lastReceived = s
 	return nil
 }
+
+// Paused records that the frame which has just arrived was an [Update]. The peer had
+// nothing else to send, so the credit that it spent does not hasten a grant. Otherwise each
+// request after a pause would get a grant just before its reply.
+func (c *Credits) Paused() { c.paused = true }
 
 // held counts the peer's slots that we know of and have not used.
 func (c *Credits) held() int {
@@ -174,6 +180,9 @@ func (c *Credits) Owes() bool { return c.recalled > 0 || c.grantDue() }
 func (c *Credits) grantDue() bool {
 	spare := int(c.unannounced)
 	if c.grantOwed {
+		spare--
+	}
+	if c.paused && c.offered > 0 {
 		spare--
 	}
 	return !c.grantSpent && spare > int(c.offered)

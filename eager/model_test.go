@@ -218,6 +218,9 @@ func (w *world) poll(s *side) error {
 	if s.window.Unread() > s.window.Size() {
 		return errOverfull
 	}
+	if f.payload == 0 && !f.grant && !f.recall {
+		s.credits.Paused()
+	}
 	if f.recall && w.flaw != ignoresRecalls {
 		s.credits.Recalled()
 	}

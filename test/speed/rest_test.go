@@ -2,7 +2,10 @@ package speed
 
 import (
 	"fmt"
+	"io"
+	"net"
 	"slices"
+	"strconv"
 	"testing"
 	"time"
 
@@ -12,38 +15,79 @@ import (
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
 	"github.com/verbline/verbline/internal/testbed"
+	"github.com/verbline/verbline/internal/wire"
 )
+
+const warmTrips = 40
 
 var rests = []time.Duration{1500 * time.Millisecond, 10 * time.Second}
 
 // BenchmarkDeviceRest compares the first round trip after a rest with a warm one. Under
 // RXE_VM_ICOUNT=1 a rest takes no real time.
 func BenchmarkDeviceRest(b *testing.B) {
+	eachRest(b, func(b *testing.B, size int, rest time.Duration) {
+		p, conns := dialEcho(b, testbed.Devices(b)[0], size, 1)
+		roundTrips(b, conns[0], make([]byte, size), warmTrips)
+		registered := p.Stats().Registrations
+		compareRestedWithWarm(b, conns[0], size, rest)
+		b.ReportMetric(float64(p.Stats().Registrations-registered), "registrations")
+	})
+}
+
+// BenchmarkPlainRest does the same with package net, to show what the kernel and Go's runtime add.
+func BenchmarkPlainRest(b *testing.B) {
+	eachRest(b, func(b *testing.B, size int, rest time.Duration) {
+		c, err := net.Dial("tcp", plainEchoServer.Start(b, strconv.Itoa(size)).Line())
+		require.NoError(b, err)
+		defer c.Close()
+		roundTrips(b, c, make([]byte, size), warmTrips)
+		compareRestedWithWarm(b, c, size, rest)
+	})
+}
+
+func eachRest(b *testing.B, run func(b *testing.B, size int, rest time.Duration)) {
 	for _, size := range []int{64, 2 * KiB, 16 * KiB, 128 * KiB} {
 		for _, rest := range rests {
-			b.Run(fmt.Sprintf("%d/%v", size, rest), func(b *testing.B) {
-				p, conns := dialEcho(b, testbed.Devices(b)[0], size, 1)
-				buffer := make([]byte, size)
-				timed := func(trips int) float64 {
-					began := time.Now()
-					roundTrips(b, conns[0], buffer, trips)
-					return float64(time.Since(began)) / float64(trips)
-				}
-				timed(40)
-				warm, registered := timed(40), p.Stats().Registrations
-				var rested []float64
-				for b.Loop() {
-					time.Sleep(rest)
-					rested = append(rested, timed(1))
-				}
-				slices.Sort(rested)
-				b.ReportMetric(rested[len(rested)/2], "ns/op")
-				b.ReportMetric(warm, "warm-ns/op")
-				b.ReportMetric(rested[len(rested)/2]/warm, "rested/warm")
-				b.ReportMetric(float64(p.Stats().Registrations-registered), "registrations")
-			})
+			b.Run(fmt.Sprintf("%d/%v", size, rest), func(b *testing.B) { run(b, size, rest) })
 		}
 	}
+}
+
+func compareRestedWithWarm(b *testing.B, c net.Conn, size int, rest time.Duration) {
+	buffer := make([]byte, size)
+	timed := func(trips int) float64 {
+		began := time.Now()
+		roundTrips(b, c, buffer, trips)
+		return float64(time.Since(began)) / float64(trips)
+	}
+	warm := timed(warmTrips)
+	var rested []float64
+	for b.Loop() {
+		time.Sleep(rest)
+		rested = append(rested, timed(1))
+	}
+	slices.Sort(rested)
+	b.ReportMetric(rested[len(rested)/2], "ns/op")
+	b.ReportMetric(warm, "warm-ns/op")
+	b.ReportMetric(rested[len(rested)/2]/warm, "rested/warm")
+}
+
+// The last reply is acknowledged during the rest, which spends a credit.
+func TestExchangeAfterARestIsOneFrameEachWay(t *testing.T) {
+	rig.InBubble(t, simdev.MLX5(), rig.Strict, func(b *rig.Bubble) {
+		client, server := b.Connect(b.Client)
+		rig.Start(func() error { return echo(server, 64) })
+		sent := func() int64 { return b.Rail(0).Sent() }
+		for _, rest := range []time.Duration{0, 50 * time.Millisecond, 50 * time.Millisecond, rests[0], rests[1], time.Minute} {
+			time.Sleep(rest)
+			before, buffer := sent(), make([]byte, 64)
+			_, err := client.Write(buffer)
+			require.NoError(b, err)
+			_, err = io.ReadFull(client, buffer)
+			require.NoError(b, err)
+			assert.EqualValues(b, 2*(wire.HeaderSize+64), sent()-before, "after %v", rest)
+		}
+	})
 }
 
 func TestRestCostsNoRegistrationAndALongOneFreesTheMemory(t *testing.T) {

@@ -70,12 +70,19 @@ func BenchmarkSimulatedPingpong(b *testing.B) {
 // echoServer takes a device and a size. It prints its address, and echoes on
 // every connection that sends anything.
 var echoServer = testbed.NewRole("echo server", func(args []string) error {
-	size, _ := strconv.Atoi(args[1])
 	t, err := conn.NewTransport(conn.Config{Mode: conn.RequireRDMA, Device: args[0]})
 	if err != nil {
 		return err
 	}
-	l, err := t.Listen("tcp", "127.0.0.1:0")
+	return serveEchoes(t.Listen, args[1])
+})
+
+// plainEchoServer is echoServer with package net. It takes only the size.
+var plainEchoServer = testbed.NewRole("plain echo server", func(args []string) error { return serveEchoes(net.Listen, args[0]) })
+
+func serveEchoes(listen func(network, address string) (net.Listener, error), sizeArg string) error {
+	size, _ := strconv.Atoi(sizeArg)
+	l, err := listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
 	}
@@ -87,7 +94,7 @@ var echoServer = testbed.NewRole("echo server", func(args []string) error {
 	}()
 	_, err = io.Copy(io.Discard, os.Stdin)
 	return err
-})
+}
 
 // dialEcho returns n connections to a new echoing process.
 func dialEcho(b *testing.B, device string, size, n int) (*rig.Party, []net.Conn) {

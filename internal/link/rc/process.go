@@ -155,6 +155,8 @@ func (l *Link) frameArrived(sl *slot, size int) (payload []byte, err error) {
 // WRITE before it added to the stream: those in staging, or the number in their place.
 func (l *Link) controlArrived(h *wire.Header, body []byte) (staged []byte, placed int, err error) {
 	switch h.Op {
+	case wire.OpUpdate:
+		l.credits.Paused()
 	case wire.OpAnnounce:
 		l.controlPending = true
 		err = l.loans.announced(wire.Count(body))
