@@ -4,7 +4,7 @@
 // A [Link] drives the state machines of packages eager and rendezvous:
 //
 //   - transmit.go turns the stream's bytes into frames, and sendqueue.go gathers
-//     them into one call to the device. frames.go holds their pinned memory.
+//     them into one call to the device. frames.go and chunks.go hold their pinned memory.
 //   - process.go takes in completions, and receives.go keeps slots posted.
 //   - loans.go lends the peer staging, and recalls memory that lies idle.
 //   - memory.go and transfers.go are [link.RemoteMemory], and registrar.go registers

@@ -13,7 +13,7 @@ type heldFrame struct {
 	loan    *rdma.Buffer // It is nil for a frame in the floor.
 }
 
-// frames is the pinned memory of the frames that do not go inline.
+// frames is the pinned memory of the frames that do not go inline, and of the WRITEs before them.
 //
 // A completion is a wake-up, so most frames ask for none. Once the peer has acknowledged a
 // later byte, it has the frame, and would ignore a repeat of it. The memory may then hold this
@@ -26,10 +26,11 @@ type frames struct {
 
 	small, large fifo.Queue[heldFrame]
 	smallTaken   uint8 // This counts the floor's frames, modulo 256.
+	chunks       chunks
 
 	refused   bool // The pool has refused a large frame since one last came back.
 	idleTicks int
-	returnDue bool // The large frames are wanted back, so a signalled frame is due.
+	returnDue bool // The loans are wanted back, so a signalled frame is due.
 }
 
 // arrived reports whether the peer is known to have the oldest of the frames held.
@@ -85,9 +86,12 @@ func (f *frames) largeComing(signalled uint64) bool {
 	return f.large.Len() > 0 && f.large.Front().request <= signalled
 }
 
-// largeStaying reports whether any large frame lies after the given request.
-func (f *frames) largeStaying(signalled uint64) bool {
-	return f.large.Len() > 0 && f.large.Back().request > signalled
+// holdsLoans reports whether requests keep any large frame or chunk from the pool.
+func (f *frames) holdsLoans() bool { return f.large.Len() > 0 || f.chunks.posted.Front() != nil }
+
+// loansStaying reports whether any of those lies after the given request.
+func (f *frames) loansStaying(signalled uint64) bool {
+	return f.large.Len() > 0 && f.large.Back().request > signalled || f.chunks.lastRequest > signalled
 }
 
 // retire frees the frames of the requests up to the given number, which have completed.
@@ -101,11 +105,11 @@ func (f *frames) retire(through uint64) {
 	}
 }
 
-func (f *frames) needsTicks() bool { return f.large.Len() > 0 || f.refused }
+func (f *frames) needsTicks() bool { return f.holdsLoans() || f.refused }
 
 // review is called every slow tick.
 func (f *frames) review(pressed bool, signalled uint64) {
 	f.refused = false
 	f.idleTicks++
-	f.returnDue = f.largeStaying(signalled) && (pressed || f.idleTicks > maxIdleTicks)
+	f.returnDue = f.loansStaying(signalled) && (pressed || f.idleTicks > maxIdleTicks)
 }

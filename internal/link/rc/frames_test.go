@@ -45,6 +45,69 @@ func TestPingpongNeedsFewCompletionsAndReusesItsFrames(t *testing.T) {
 	}
 }
 
+func TestPingpongByRendezvousNeedsFewCompletionsAndReusesItsChunks(t *testing.T) {
+	for size, chunks := range map[int]int{eagerLimit + 1: 1, rdma.ChunkSize + 1: 2, 2 * rdma.ChunkSize: 2} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			onMLX5(t, func(t *testing.T, a, _ *end) {
+				a.rally(size, 20)
+				assert.LessOrEqual(t, a.rally(size, 100), 100*3*chunks/(a.sends.depth/2))
+				assert.LessOrEqual(t, a.sends.frames.chunks.borrowed, chunks)
+			})
+		})
+	}
+}
+
+func TestChunkIsNotReusedBeforeItIsAcknowledged(t *testing.T) {
+	onMLX5(t, func(t *testing.T, a, b *end) {
+		a.deliverAll(pattern(rdma.ChunkSize))
+		data := pattern(2 * rdma.ChunkSize)
+		a.write(data[:rdma.ChunkSize])
+		a.Transmit()
+		a.stream.Out.MoveToHeap() // The outbox lets go of the chunk, and the WRITE does not.
+		a.write(data[rdma.ChunkSize:])
+		assert.Equal(t, 2, a.sends.frames.chunks.borrowed)
+		a.settle()
+		b.wantRead(data)
+	})
+}
+
+func TestHeldChunksGoBackWhenIdleOrUnderPressure(t *testing.T) {
+	for _, pressed := range []bool{false, true} {
+		onMLX5(t, func(t *testing.T, a, _ *end) {
+			a.deliverAll(pattern(rdma.ChunkSize))
+			if pressed {
+				a.press()
+			} else {
+				a.slowTicks(maxIdleTicks)
+			}
+			require.Equal(t, 1, a.sends.frames.chunks.borrowed)
+			assert.True(t, a.NeedsTicks())
+			a.slowTicks(1)
+			assert.Zero(t, a.sends.frames.chunks.borrowed)
+			assert.False(t, a.NeedsTicks())
+		})
+	}
+}
+
+func TestLongWriteKeepsNoChunks(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, a, _ *end) {
+		a.deliverAll(pattern((quietChunks + 1) * rdma.ChunkSize))
+		assert.Zero(t, a.sends.frames.chunks.borrowed)
+	})
+}
+
+func TestFrozenPeerKeepsNoChunks(t *testing.T) {
+	onMLX5(t, func(t *testing.T, a, _ *end) {
+		a.deliverAll(pattern(rdma.ChunkSize))
+		require.Equal(t, 1, a.sends.frames.chunks.borrowed)
+		for a.SendAtOnce(pattern(1)) {
+			a.poll()
+		}
+		require.Zero(t, a.credits.Room())
+		assert.Zero(t, a.sends.frames.chunks.borrowed)
+	})
+}
+
 // withLargeSlots leaves e with credit for large frames, and none of them held.
 func (e *end) withLargeSlots() {
 	e.deliverAll(pattern(eagerLimit))

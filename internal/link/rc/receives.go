@@ -161,9 +161,9 @@ func (r *receives) release() {
 	r.returnLargeSlots(0)
 }
 
-func takeLast(list *[]*slot) *slot {
+func takeLast[T slot | chunk](list *[]*T) *T {
 	last := len(*list) - 1
-	sl := (*list)[last]
+	taken := (*list)[last]
 	*list = (*list)[:last]
-	return sl
+	return taken
 }

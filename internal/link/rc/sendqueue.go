@@ -7,6 +7,7 @@ import (
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
 	"github.com/verbline/verbline/rdma"
+	"github.com/verbline/verbline/rendezvous"
 )
 
 const (
@@ -25,8 +26,8 @@ const (
 
 // A request is what an entry of the send queue keeps from being reused.
 type request struct {
-	source *stream.Chunk // A WRITE reads this,
-	pin    *rdma.Pin     // under this registration if the chunk is the application's.
+	source *stream.Chunk // A WRITE reads this buffer of the application's,
+	pin    *rdma.Pin     // under this registration.
 	key    *buffer.Key   // A bind opens this.
 }
 
@@ -184,10 +185,27 @@ func (q *sendQueue) trackSingle() {
 	}
 }
 
-// oneSided queues a WRITE that holds r.
-func (q *sendQueue) oneSided(send rdma.Send, remote buffer.Remote, r request) {
-	send.ID, send.RemoteAddr, send.RKey = q.track(r), remote.Addr, remote.Key
+// writeDirect queues a WRITE from the application's buffer, which the application may be waiting for.
+func (q *sendQueue) writeDirect(send rdma.Send, r request) {
+	send.ID = q.track(r)
 	q.needsCompletion = true
+	q.flag(&send)
+	q.batch = append(q.batch, send)
+}
+
+// writeChunk queues a WRITE of bytes that count as sent already. If the process is pressed
+// for memory, the chunk goes back to the pool as soon as it can.
+func (q *sendQueue) writeChunk(c *chunk, from int, to rendezvous.Target, pressed bool) {
+	f := &q.frames
+	q.posted++ // Its entry holds nothing.
+	q.unsignalled++
+	f.chunks.hold(c, q.posted, f.window.Sent())
+	f.idleTicks = 0
+	q.needsCompletion = q.needsCompletion || pressed || f.chunks.borrowed > quietChunks
+	send := rdma.Send{
+		Op: rdma.OpWrite, ID: q.posted, Len: to.Size,
+		Addr: c.loan.Addr() + uint64(from), LKey: c.loan.LKey(), RemoteAddr: to.Addr, RKey: to.Key,
+	}
 	q.flag(&send)
 	q.batch = append(q.batch, send)
 }
@@ -252,12 +270,11 @@ func (q *sendQueue) retire(through uint64) (chunkFreed bool) {
 	next := q.retired
 	q.retired = max(next, through)
 	q.frames.retire(through)
+	chunkFreed = q.frames.chunks.retire(through)
 	for ; next < min(through, q.tracked); next++ {
 		switch r := &q.requests[next%maxRequests]; {
 		case r.source != nil:
-			if r.pin != nil {
-				r.pin.Release()
-			}
+			r.pin.Release()
 			r.source.Release()
 			r.source, r.pin, chunkFreed = nil, nil, true
 		case r.key != nil:

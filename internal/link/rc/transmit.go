@@ -118,7 +118,7 @@ func (l *Link) seal(frame []byte, op wire.Op, flags wire.Flags, offset uint64) {
 		Offset: uint32(offset), Ack: uint32(ack), Limit: uint32(limit),
 	}
 	h.Put(frame)
-	if q := &l.sends; q.frames.large.Len() > 0 && l.credits.Room() == 0 {
+	if q := &l.sends; q.frames.holdsLoans() && l.credits.Room() == 0 {
 		q.needsCompletion = true // Without a credit, no later frame could bring the loans back.
 	}
 	l.counts.FramesSent++
@@ -156,7 +156,7 @@ func (l *Link) draftControl() draft {
 	case l.conn.Notes != nil && l.conn.Notes.NextNote() != nil:
 		return l.draftNote(l.conn.Notes.NextNote())
 	case l.sends.frames.returnDue:
-		// The frame has nothing to say. Its completion frees the large ones before it.
+		// The frame has nothing to say. Its completion frees the loans before it.
 		l.sends.frames.returnDue, l.sends.needsCompletion = false, true
 		return l.sends.draft(wire.OpUpdate, nil)
 	}
@@ -240,10 +240,9 @@ func (l *Link) mayJoin(written int) bool {
 func (l *Link) writeToStaging() int {
 	out := &l.conn.Stream.Out
 	c, from := out.Next()
-	chunk := c.Pinned().(*rdma.Buffer)
 	to := l.sender.Place(min(len(c.Data)-from, out.Unsent()))
-	send := rdma.Send{Addr: chunk.Addr() + uint64(from), LKey: chunk.LKey(), Len: to.Size}
-	l.writeChunk(send, buffer.Remote{Addr: to.Addr, Key: to.Key}, request{source: c})
+	out.SentFromChunk(int(to.Size))
+	l.sends.writeChunk(c.Pinned().(*chunk), from, to, l.receives.pressed())
 	l.conn.Counters.Rendezvous.Add(int(to.Size))
 	return int(to.Size)
 }
@@ -251,9 +250,11 @@ func (l *Link) writeToStaging() int {
 // draftDirect is draftRendezvous for a WRITE from the application's buffer into the peer's.
 func (l *Link) draftDirect(c *stream.Chunk, from int, registered *rdma.Pin, place buffer.Remote) draft {
 	n := min(len(c.Data)-from, l.conn.Stream.Out.Unsent(), maxWrite)
-	send := rdma.Send{Len: uint32(n)}
+	send := rdma.Send{Op: rdma.OpWrite, Len: uint32(n), RemoteAddr: place.Addr + uint64(from), RKey: place.Key}
 	send.Addr, send.LKey = registered.Locate(c.Data[from:])
-	l.writeChunk(send, place.Plus(from), request{source: c, pin: registered})
+	c.Retain()
+	l.sends.writeDirect(send, request{source: c, pin: registered})
+	l.conn.Stream.Out.SentFromChunk(n)
 	l.conn.Counters.Direct.Add(n)
 	return l.draftPlaced(n)
 }
@@ -266,27 +267,4 @@ func (l *Link) draftPlaced(n int) draft {
 		l.receives.grow(l.receives.largeSlots > 0)
 	}
 	return d
-}
-
-func (l *Link) writeChunk(send rdma.Send, to buffer.Remote, r request) {
-	send.Op = rdma.OpWrite
-	r.source.Retain()
-	l.sends.oneSided(send, to, r)
-	l.conn.Stream.Out.SentFromChunk(int(send.Len))
-}
-
-// A chunkSource is a link as the stream's outbox sees it. A large write is copied straight
-// into the pinned chunks that its WRITEs will read.
-type chunkSource Link
-
-func (l *chunkSource) WantsPinned() bool {
-	return l.state == running && l.sender.Next() != rendezvous.Eager
-}
-
-func (l *chunkSource) TakePinned() stream.Pinned {
-	chunk, err := l.qp.Borrow(rdma.Chunk)
-	if err != nil {
-		return nil
-	}
-	return chunk
 }

@@ -128,7 +128,7 @@ func TestStallIsCountedOnceAndEndsWithCredit(t *testing.T) {
 func TestWriterIsWokenWhenALateCompletionFreesItsChunk(t *testing.T) {
 	onMLX5(t, func(t *testing.T, a, _ *end) {
 		a.holdsSends = true
-		a.deliverAll(pattern(rdma.ChunkSize))
+		a.deliverAll(pattern((quietChunks + 1) * rdma.ChunkSize))
 		a.takeDue()
 		a.complete(a.held...)
 		assert.Equal(t, due.WakeWriter, a.takeDue())
