@@ -104,14 +104,15 @@ type Config struct {
 	// A listener that has no room for new clients cuts the wait to 750 ms. With zero,
 	// it waits up to 5 s for the clients of a host that is in a storm of dials. A stream
 	// listener with TCPOnly, no library or no device has nothing to wait for: it
-	// ignores HelloWait, and accepts a silent client in about 2 ms.
+	// ignores HelloWait, and accepts a silent client in about 2 ms. With SharedMemory it
+	// still waits for clients on its own host.
 	HelloWait time.Duration
 
 	// PathTimeout is about how long an RDMA path may lose everything that is sent, before
-	// the connection fails over to TCP or, under RequireRDMA, ends. Zero means 1 s, or 30 s
-	// if either end has RequireRDMA. A value that one end sets holds for both, and of two
-	// the shorter holds. Anything under 100 ms counts as that. Between hosts with several
-	// ports, a connection moves sooner if another rail works.
+	// the connection fails over, or under RequireRDMA with no other rail, ends. Zero means
+	// 1 s, or 30 s if either end has RequireRDMA. A value that one end sets holds for both,
+	// and of two the shorter holds. Anything under 100 ms counts as that. Between hosts with
+	// several ports, a connection moves sooner if another rail works.
 	//
 	// On RoCE and InfiniBand a device resends at most six times, so a lost packet can
 	// hold a connection up for a seventh to two sevenths of this time.

@@ -3,8 +3,10 @@
 // Replace net.Dial with [Dial] and net.Listen with [Listen]. Every connection opens
 // with a TCP handshake, which proves an RDMA path to the peer, and then sends its
 // bytes over that path. If there is none, the connection falls back to TCP. If the
-// path breaks later, it fails over to TCP and loses no byte. In both cases [InfoOf]
-// says why, and if the cause passes, the connection moves to RDMA. Either end may be a program without verbline.
+// path breaks later, it fails over to another port or to TCP, and loses no byte. On TCP
+// [InfoOf] says why, and if the cause passes, the connection moves to RDMA. Either end
+// may be a program without verbline. With [Config.SharedMemory], processes on one host
+// use shared memory instead.
 //
 // The package's functions use the [Default] transport. [NewTransport] makes one
 // with other settings, such as [RequireRDMA].

@@ -16,7 +16,7 @@ import (
 const MaxHeader = 1024
 
 // A MessageConn carries messages, whole and in order, and one-sided operations.
-// It behaves the same on RDMA and on TCP, and is safe for concurrent use.
+// It behaves the same on RDMA, shared memory and TCP, and is safe for concurrent use.
 //
 // A call whose context ends moves a whole message or none. Errors are of type
 // [*net.OpError], except for [io.EOF].

@@ -66,8 +66,8 @@ func (w *Window) Handle() Handle {
 }
 
 // OnDevice reports whether the device serves the peer's Puts and Gets now. If not, this
-// end's library does, by copying: on TCP, and while the memory cannot be pinned. The window
-// moves to the device by itself once it can; see [Transport.Pin].
+// end's library does, by copying: on TCP and shared memory, and while the memory cannot be pinned.
+// The window moves to the device by itself once it can; see [Transport.Pin].
 func (w *Window) OnDevice() bool {
 	if w == nil || w.c == nil {
 		return false

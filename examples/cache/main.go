@@ -80,9 +80,12 @@ func run(out io.Writer, clients, mib int) error {
 	}
 
 	fmt.Fprintf(out, "%d clients each stored %d KiB, and loaded another's\n", clients, size>>10)
-	if info := all[0].Info(); info.RDMA {
+	switch info := all[0].Info(); {
+	case info.RDMA:
 		fmt.Fprintf(out, "%s moved %d KiB to and from the server's memory\n", info.Device, t.Stats().Total.OneSided.Bytes>>10)
-	} else {
+	case info.SharedMemory:
+		fmt.Fprintln(out, "over shared memory")
+	default:
 		fmt.Fprintf(out, "over TCP: %v\n", info.Fallback)
 	}
 	return nil

@@ -51,9 +51,12 @@ func withConn(ctx context.Context, c net.Conn) context.Context {
 }
 
 func greet(w http.ResponseWriter, req *http.Request) {
-	if info, _ := conn.InfoOf(req.Context().Value(connKey{}).(net.Conn)); info.RDMA {
+	switch info, _ := conn.InfoOf(req.Context().Value(connKey{}).(net.Conn)); {
+	case info.RDMA:
 		fmt.Fprintf(w, "%s over RDMA on %s\n", req.Proto, info.Device)
-	} else {
+	case info.SharedMemory:
+		fmt.Fprintf(w, "%s over shared memory\n", req.Proto)
+	default:
 		fmt.Fprintf(w, "%s over TCP: %v\n", req.Proto, info.Fallback)
 	}
 }

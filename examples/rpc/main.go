@@ -66,9 +66,12 @@ func run(out io.Writer) error {
 	}
 	fmt.Fprintf(out, "the record came back: %v\n", bytes.Equal(record, readBack))
 
-	if info := c.conn.Info(); info.RDMA {
+	switch info := c.conn.Info(); {
+	case info.RDMA:
 		fmt.Fprintf(out, "%s moved %d bytes by itself\n", info.Device, t.Stats().Total.OneSided.Bytes)
-	} else {
+	case info.SharedMemory:
+		fmt.Fprintln(out, "over shared memory")
+	default:
 		fmt.Fprintf(out, "over TCP: %v\n", info.Fallback)
 	}
 	return nil

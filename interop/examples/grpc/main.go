@@ -64,6 +64,8 @@ func report(out io.Writer) grpc.UnaryServerInterceptor {
 			case c.RemoteAddr.String() != caller.Addr.String():
 			case c.Info.RDMA:
 				fmt.Fprintf(out, "%s over RDMA on %s\n", call.FullMethod, c.Info.Device)
+			case c.Info.SharedMemory:
+				fmt.Fprintf(out, "%s over shared memory\n", call.FullMethod)
 			default:
 				fmt.Fprintf(out, "%s over TCP: %v\n", call.FullMethod, c.Info.Fallback)
 			}
