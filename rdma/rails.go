@@ -64,12 +64,12 @@ func (h *Host) activePorts(sel Selector) []ports.Port {
 	return active
 }
 
-// hasHadSeveralPorts does not say no on an old answer, as a connection is bound by that for
-// life. No event tells of a port that comes up on a device that is not open.
+// hasHadSeveralPorts looks again before it says no on an old answer, as a connection is bound by
+// that for life. No event tells of a port that comes up on a device that is not open.
 func (h *Host) hasHadSeveralPorts(sel Selector) bool {
 	k := h.portsOf(sel)
 	if !k.hadSeveral.Load() {
-		k.active.ForgetAfter(sitesFor)
+		k.active.AwaitFresh(portsPatience)
 		_, _ = k.active.Get()
 	}
 	return k.hadSeveral.Load()

@@ -18,6 +18,10 @@ const (
 	// partition table can cost a firmware command.
 	sitesFor = 5 * time.Second
 
+	// portsPatience bounds a dial's wait for a new look at the ports, which its context
+	// cannot end. Reading a port's state can wait for firmware that has stopped.
+	portsPatience = 250 * time.Millisecond
+
 	// recheckAfter lets the connections that lose a rail together share one look.
 	recheckAfter = time.Second
 )

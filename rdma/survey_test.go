@@ -201,3 +201,34 @@ func TestQueuePairsShareAReadingOfTheFirstGID(t *testing.T) {
 		assert.NotZero(r, readings(), "after an event")
 	})
 }
+
+// A stuckDriver is one whose firmware can stop answering for its ports.
+type stuckDriver struct {
+	verbs.Driver
+	stuck atomic.Bool
+}
+
+func (d *stuckDriver) Ports() []verbs.PortSummary {
+	if d.stuck.Load() {
+		time.Sleep(time.Minute)
+	}
+	return d.Driver.Ports()
+}
+
+func TestStuckLookAtThePortsDoesNotHoldUpDials(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		driver := &stuckDriver{Driver: simdev.NewFabric().NewHost(simdev.MLX5())}
+		h := NewHost(driver)
+		assert.False(t, h.hasHadSeveralPorts(Selector{}))
+		driver.stuck.Store(true)
+		time.Sleep(2 * sitesFor)
+
+		began := time.Now()
+		for range 10 {
+			assert.False(t, h.hasHadSeveralPorts(Selector{}))
+			assert.Len(t, h.activePorts(Selector{}), 1)
+		}
+		assert.Less(t, time.Since(began), time.Second)
+		time.Sleep(time.Minute)
+	})
+}

@@ -33,7 +33,8 @@ type look[T any] struct {
 	done  chan struct{}
 	value T
 	err   error
-	ended time.Time
+
+	began, ended time.Time
 
 	outdated bool // The fact changed after the look began, so its result is not kept.
 }
@@ -76,7 +77,7 @@ func (f *Fact[T]) choose() *look[T] {
 // start begins a look, unless one is running. The caller holds f.mu.
 func (f *Fact[T]) start() {
 	if f.running == nil {
-		f.running = &look[T]{done: make(chan struct{})}
+		f.running = &look[T]{done: make(chan struct{}), began: time.Now()}
 		go f.run(f.running)
 	}
 }
@@ -115,6 +116,23 @@ func (f *Fact[T]) Refresh() {
 		f.running.outdated = true
 	case f.last != nil:
 		f.start()
+	}
+}
+
+// AwaitFresh looks again if the value is old, and waits until that look has ended or has run
+// for patience. So a look that is stuck delays only those who come at its start.
+func (f *Fact[T]) AwaitFresh(patience time.Duration) {
+	f.mu.Lock()
+	if f.last == nil || time.Since(f.last.ended) <= f.freshFor {
+		f.mu.Unlock()
+		return
+	}
+	f.start()
+	l := f.running
+	f.mu.Unlock()
+	select {
+	case <-l.done:
+	case <-time.After(patience - time.Since(l.began)):
 	}
 }
 

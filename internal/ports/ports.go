@@ -91,7 +91,7 @@ type Hooks[Host, Options, Listener, LocalSite, QueuePair any] struct {
 	Active func(*Host, Options) []Port
 
 	// HadSeveral reports whether Active has ever listed more than one. If not, and the last
-	// look is old, it waits for a new one.
+	// look is old, it waits briefly for a new one.
 	HadSeveral func(*Host, Options) bool
 
 	// Recheck has the next call of Active wait for a new look, unless the last is very recent.
