@@ -14,6 +14,9 @@ type Node[T any] struct {
 // Front returns the oldest node, or nil if the list is empty.
 func (l *List[T]) Front() *Node[T] { return l.front }
 
+// Back returns the newest node, or nil if the list is empty.
+func (l *List[T]) Back() *Node[T] { return l.back }
+
 // Push appends n, after taking it off any list that it is on.
 func (l *List[T]) Push(n *Node[T]) {
 	n.Remove()

@@ -36,10 +36,9 @@ func (c *chunk) Release() {
 // chunks are those that a link has borrowed. They follow the rule of [frames]: an acknowledgement
 // lets one be filled again, and only a completion lets it go back to the pool.
 type chunks struct {
-	borrowed    int
-	posted      fifo.List[*chunk] // These are in the order of their requests.
-	lastRequest uint64
-	spare       []*chunk // These have no memory.
+	borrowed int
+	posted   fifo.List[*chunk] // These are in the order of their requests.
+	spare    []*chunk          // These have no memory.
 }
 
 // take returns nil if there is no chunk to be had.
@@ -68,7 +67,6 @@ func (cs *chunks) take(qp *rdma.QueuePair, acked uint64) *chunk {
 func (cs *chunks) hold(c *chunk, request, end uint64) {
 	c.posted, c.request, c.end = true, request, end
 	cs.posted.Push(&c.node)
-	cs.lastRequest = request
 }
 
 // retire takes in that the requests up to the given number have completed. It reports whether

@@ -91,7 +91,8 @@ func (f *frames) holdsLoans() bool { return f.large.Len() > 0 || f.chunks.posted
 
 // loansStaying reports whether any of those lies after the given request.
 func (f *frames) loansStaying(signalled uint64) bool {
-	return f.large.Len() > 0 && f.large.Back().request > signalled || f.chunks.lastRequest > signalled
+	last := f.chunks.posted.Back()
+	return f.large.Len() > 0 && f.large.Back().request > signalled || last != nil && last.Value.request > signalled
 }
 
 // retire frees the frames of the requests up to the given number, which have completed.

@@ -203,3 +203,13 @@ func TestLateCompletionsStopFramesWhenTheQueueIsFull(t *testing.T) {
 		b.wantRead(data)
 	})
 }
+
+func TestChunkThatHasGoneBackCostsNoFrameOnIWARP(t *testing.T) {
+	simulate(t, simdev.CXGB4(), func(t *testing.T, a, _ *end) {
+		a.deliverAll(pattern(rdma.ChunkSize))
+		require.Zero(t, a.sends.frames.chunks.borrowed)
+		sent := a.Counts().FramesSent
+		a.slowTicks(maxIdleTicks + 1)
+		assert.Equal(t, sent, a.Counts().FramesSent)
+	})
+}
