@@ -182,7 +182,7 @@ func (c *Credits) grantDue() bool {
 	if c.grantOwed {
 		spare--
 	}
-	if c.paused && c.offered > 0 {
+	if c.paused && c.offered > 0 { // A peer with no credit must get its grant in any case.
 		spare--
 	}
 	return !c.grantSpent && spare > int(c.offered)

@@ -42,6 +42,8 @@ func removeUnderAPausedPeer(t *testing.T, clock *rig.Clock) {
 	clock.InBubble(t, simdev.QedrRoCE(), conn.Config{}, func(b *rig.Bubble) {
 		client, server := b.Connect(b.Client)
 		require.NoError(b, rig.Exchange(client, server, 200*KiB, 100*KiB))
+		// The client's word of its byte window may be waiting for a credit. This byte carries it.
+		require.NoError(b, rig.OneWay(client, server, 1))
 		b.Client.Pause(true)
 		require.NoError(b, testbed.Send(server, 1, 150*KiB, 150*KiB))
 		rig.RemoveServerDevice(b)

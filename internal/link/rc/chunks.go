@@ -18,7 +18,7 @@ type chunk struct {
 	inOutbox bool
 
 	// These describe the last WRITE from it, until that is known to have completed.
-	posted  bool
+	held    bool
 	request uint64
 	end     uint64 // The stream had been sent this far with it.
 	node    fifo.Node[*chunk]
@@ -36,14 +36,14 @@ func (c *chunk) Release() {
 // chunks are those that a link has borrowed. They follow the rule of [frames]: an acknowledgement
 // lets one be filled again, and only a completion lets it go back to the pool.
 type chunks struct {
-	borrowed int
-	posted   fifo.List[*chunk] // These are in the order of their requests.
-	spare    []*chunk          // These have no memory.
+	borrowed    int
+	withRequest fifo.List[*chunk] // These are in the order of their requests.
+	spare       []*chunk          // These have no memory.
 }
 
 // take returns nil if there is no chunk to be had.
 func (cs *chunks) take(qp *rdma.QueuePair, acked uint64) *chunk {
-	for n := cs.posted.Front(); n != nil && n.Value.end <= acked; n = n.Next() {
+	for n := cs.withRequest.Front(); n != nil && n.Value.end <= acked; n = n.Next() {
 		if c := n.Value; !c.inOutbox {
 			c.inOutbox = true
 			return c
@@ -65,23 +65,23 @@ func (cs *chunks) take(qp *rdma.QueuePair, acked uint64) *chunk {
 
 // hold records that a request reads c, and takes the stream as far as end.
 func (cs *chunks) hold(c *chunk, request, end uint64) {
-	c.posted, c.request, c.end = true, request, end
-	cs.posted.Push(&c.node)
+	c.held, c.request, c.end = true, request, end
+	cs.withRequest.Push(&c.node)
 }
 
 // retire takes in that the requests up to the given number have completed. It reports whether
 // any of them read a chunk.
 func (cs *chunks) retire(through uint64) (freed bool) {
-	for n := cs.posted.Front(); n != nil && n.Value.request <= through; n = cs.posted.Front() {
+	for n := cs.withRequest.Front(); n != nil && n.Value.request <= through; n = cs.withRequest.Front() {
 		n.Remove()
-		n.Value.posted, freed = false, true
+		n.Value.held, freed = false, true
 		cs.returnIfUnused(n.Value)
 	}
 	return freed
 }
 
 func (cs *chunks) returnIfUnused(c *chunk) {
-	if !c.inOutbox && !c.posted {
+	if !c.inOutbox && !c.held {
 		c.loan.Release()
 		c.loan, cs.spare = nil, append(cs.spare, c)
 		cs.borrowed--

@@ -87,11 +87,11 @@ func (f *frames) largeComing(signalled uint64) bool {
 }
 
 // holdsLoans reports whether requests keep any large frame or chunk from the pool.
-func (f *frames) holdsLoans() bool { return f.large.Len() > 0 || f.chunks.posted.Front() != nil }
+func (f *frames) holdsLoans() bool { return f.large.Len() > 0 || f.chunks.withRequest.Front() != nil }
 
 // loansStaying reports whether any of those lies after the given request.
 func (f *frames) loansStaying(signalled uint64) bool {
-	last := f.chunks.posted.Back()
+	last := f.chunks.withRequest.Back()
 	return f.large.Len() > 0 && f.large.Back().request > signalled || last != nil && last.Value.request > signalled
 }
 

@@ -86,7 +86,8 @@ func (q *sendQueue) hasRoom() bool { return int(q.posted-q.retired)+2 <= q.depth
 // A bind is not signalled, so too many in a row could fill the queue for good.
 func (q *sendQueue) mayBind() bool { return q.ready() && q.unsignalled < q.singleSignalEvery }
 
-// signalled returns the number of the last request that asked for a completion.
+// signalled returns the number of the last request that asked for a completion. It
+// leaves out those that did so only for [sendQueue.needsOwnCompletion].
 func (q *sendQueue) signalled() uint64 { return q.posted - uint64(q.unsignalled) }
 
 func (q *sendQueue) batchFull() bool { return len(q.batch)+2 > maxBatch }

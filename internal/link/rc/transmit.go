@@ -241,7 +241,7 @@ func (l *Link) writeToStaging() int {
 	out := &l.conn.Stream.Out
 	c, from := out.Next()
 	to := l.sender.Place(min(len(c.Data)-from, out.Unsent()))
-	out.SentFromChunk(int(to.Size))
+	out.SentFromChunk(int(to.Size)) // This comes first, as the chunk is held until that offset is acknowledged.
 	l.sends.writeChunk(c.Pinned().(*chunk), from, to, l.receives.pressed())
 	l.conn.Counters.Rendezvous.Add(int(to.Size))
 	return int(to.Size)
