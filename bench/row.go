@@ -53,6 +53,10 @@ type Row struct {
 
 	// SharedMemoryFallback says why this rank has no shared memory with the listener, if it asked for that.
 	SharedMemoryFallback string `json:"shm_fallback,omitempty"`
+
+	// Rails is how many ports this rank's connection to the listener was striped over when the
+	// row ended. It is 0 if that was not striped.
+	Rails int `json:"rails,omitempty"`
 }
 
 // Counters say how the timed iterations were carried, summed over all ranks. They
@@ -138,6 +142,9 @@ func newRow(b *Benchmark, p Plan, path conn.Info, res result) Row {
 		row.Device, row.Port, row.Protocol, row.MTU = path.Device, path.Port, path.Protocol, path.MTU
 		if path.GID.IsValid() {
 			row.GID = path.GID.String()
+		}
+		if path.RailInfo != nil && len(path.Rails) > 1 {
+			row.Rails = len(path.Rails)
 		}
 	}
 	if path.Fallback != nil {

@@ -101,3 +101,10 @@ func TestPlansThatMakeNoSenseAreRefused(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 }
+
+func TestRowCountsRailsOnlyWhenStriped(t *testing.T) {
+	for want, rails := range map[int][]string{0: {"mlx5_0:1"}, 2: {"mlx5_0:1", "mlx5_1:1"}} {
+		path := conn.Info{RDMA: true, RailInfo: &conn.RailInfo{Rails: rails}}
+		require.Equal(t, want, rowOf(t, Plan{Benchmark: "get-bw"}, path, result{}).Rails)
+	}
+}

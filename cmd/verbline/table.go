@@ -111,6 +111,8 @@ func tablePrinter(o *options, w io.Writer) printer {
 			out.WriteString("  # failover to TCP" + fallbackNote(row))
 		} else if row.Transport != heading {
 			out.WriteString("  # on " + strings.ToUpper(row.Transport))
+		} else if row.Rails > 0 {
+			fmt.Fprintf(&out, "  # on %d rails", row.Rails)
 		}
 		_, err := fmt.Fprintln(w, out.String())
 		return err

@@ -17,6 +17,7 @@ func TestTableNamesThePathAndMarksAFailover(t *testing.T) {
 		{Transport: "tcp", Failover: true, Fallback: "the path\nwent silent"},
 		{Transport: "tcp", Fallback: "the path went silent"},
 		{Transport: "rdma"},
+		{Transport: "rdma", Rails: 2},
 	} {
 		row.Size, row.Latency, row.MedianLatency, row.P99Latency = 1<<i, 2.5, 2, 10.126
 		require.NoError(t, show(row, i == 0))
@@ -28,6 +29,7 @@ func TestTableNamesThePathAndMarksAFailover(t *testing.T) {
 2                       2.50          2.00        10.13  # failover to TCP (the path; went silent)
 4                       2.50          2.00        10.13  # on TCP
 8                       2.50          2.00        10.13
+16                      2.50          2.00        10.13  # on 2 rails
 `, out.String())
 }
 
