@@ -168,7 +168,7 @@ func TestOnlyMemoryThatAwaitsACompletionIsRelaxed(t *testing.T) {
 		require.NoError(r, err)
 		r.Cleanup(m.Close)
 		e := r.mustLone()
-		hooks := card.Installed[Host, QueuePair, Memory, Pin, Target]()
+		hooks := card.Installed[Host, QueuePair, Buffer, Memory, Pin, Target]()
 		count := func(target *Target, err error) int {
 			require.NoError(r, err)
 			defer target.Close()

@@ -8,7 +8,7 @@ import (
 )
 
 func init() {
-	card.Install(card.Hooks[Host, QueuePair, Memory, Pin, Target]{
+	card.Install(card.Hooks[Host, QueuePair, Buffer, Memory, Pin, Target]{
 		Examine:       (*Host).examine,
 		Faults:        func(q *QueuePair) []card.Fault { return q.dev.probe.faults.all() },
 		ExposeRelaxed: func(q *QueuePair, least, most int) (*Target, error) { return q.dev.expose(least, most, relaxed) },
@@ -22,6 +22,7 @@ func init() {
 			}
 			return h.keep(ctx, m, sel, commit)
 		},
+		Used:     (*Buffer).used,
 		Pressure: func(h *Host) (loans, keys bool) { return h.budget.pressure.now() },
 		Usage: func(h *Host) card.Usage {
 			return card.Usage{Registrations: h.budget.registrations.Load(), Refusals: h.budget.pressure.refusals.Load()}

@@ -90,13 +90,22 @@ func (b *Buffer) Release() {
 	}
 }
 
+func (b *Buffer) used(ago time.Duration) {
+	s, at := b.slab, time.Now().Add(-ago)
+	s.pool.mu.Lock()
+	defer s.pool.mu.Unlock()
+	if at.After(s.lent) {
+		s.lent = at
+	}
+}
+
 // A slab is one registration, cut into buffers.
 type slab struct {
 	region
 	pool  *pool
 	free  []*Buffer // Its capacity is the number of buffers in the slab.
 	stale bool      // It has been idle since the last trim.
-	lent  time.Time // A buffer was last taken from it then.
+	lent  time.Time // A buffer was last taken from it, or filled again, then.
 	open  fifo.Node[*slab]
 }
 

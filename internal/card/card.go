@@ -54,7 +54,7 @@ type Report struct {
 
 // Hooks reach into package rdma. The type parameters stand for its types of the same
 // names, which this package cannot import.
-type Hooks[Host, QueuePair, Memory, Pin, Target any] struct {
+type Hooks[Host, QueuePair, Buffer, Memory, Pin, Target any] struct {
 	// Examine probes a device, unless that was done lately.
 	Examine func(h *Host, device string) (Report, error)
 
@@ -77,6 +77,10 @@ type Hooks[Host, QueuePair, Memory, Pin, Target any] struct {
 	// Keep registers all of m with each device that the selector matches, until m is closed.
 	Keep func(ctx context.Context, h *Host, m *Memory, selector string, commit func() bool) error
 
+	// Used says how long ago a borrower that fills b again and again last did so. Its pool
+	// would otherwise take it to have been idle since it was borrowed.
+	Used func(b *Buffer, ago time.Duration)
+
 	// Pressure says what borrowers should give back, because memory has just been refused.
 	Pressure func(h *Host) (loans, keys bool)
 
@@ -86,16 +90,16 @@ type Hooks[Host, QueuePair, Memory, Pin, Target any] struct {
 // someHooks is met by Hooks alone, whatever its type arguments.
 type someHooks interface{ isHooks() }
 
-func (Hooks[_, _, _, _, _]) isHooks() {}
+func (Hooks[_, _, _, _, _, _]) isHooks() {}
 
 var installed someHooks
 
 // Install records the hooks. Package rdma calls it once, as it is initialised.
-func Install[Host, QueuePair, Memory, Pin, Target any](hooks Hooks[Host, QueuePair, Memory, Pin, Target]) {
+func Install[Host, QueuePair, Buffer, Memory, Pin, Target any](hooks Hooks[Host, QueuePair, Buffer, Memory, Pin, Target]) {
 	installed = hooks
 }
 
 // Installed returns the hooks. It panics unless its type arguments are rdma's.
-func Installed[Host, QueuePair, Memory, Pin, Target any]() Hooks[Host, QueuePair, Memory, Pin, Target] {
-	return installed.(Hooks[Host, QueuePair, Memory, Pin, Target])
+func Installed[Host, QueuePair, Buffer, Memory, Pin, Target any]() Hooks[Host, QueuePair, Buffer, Memory, Pin, Target] {
+	return installed.(Hooks[Host, QueuePair, Buffer, Memory, Pin, Target])
 }

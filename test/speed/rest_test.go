@@ -18,53 +18,55 @@ import (
 	"github.com/verbline/verbline/internal/wire"
 )
 
-const warmTrips = 40
-
 var rests = []time.Duration{1500 * time.Millisecond, 10 * time.Second}
 
 // BenchmarkDeviceRest compares the first round trip after a rest with a warm one. Under
 // RXE_VM_ICOUNT=1 a rest takes no real time.
 func BenchmarkDeviceRest(b *testing.B) {
-	eachRest(b, func(b *testing.B, size int, rest time.Duration) {
-		p, conns := dialEcho(b, testbed.Devices(b)[0], size, 1)
-		roundTrips(b, conns[0], make([]byte, size), warmTrips)
-		registered := p.Stats().Registrations
-		compareRestedWithWarm(b, conns[0], size, rest)
+	eachRest(b, func(b *testing.B, buffer []byte, rest time.Duration) {
+		p, conns := dialEcho(b, testbed.Devices(b)[0], len(buffer), 1)
+		warm, registered := warmUp(b, conns[0], buffer), p.Stats().Registrations
+		compareRested(b, conns[0], buffer, rest, warm)
 		b.ReportMetric(float64(p.Stats().Registrations-registered), "registrations")
 	})
 }
 
 // BenchmarkPlainRest does the same with package net, to show what the kernel and Go's runtime add.
 func BenchmarkPlainRest(b *testing.B) {
-	eachRest(b, func(b *testing.B, size int, rest time.Duration) {
-		c, err := net.Dial("tcp", plainEchoServer.Start(b, strconv.Itoa(size)).Line())
+	eachRest(b, func(b *testing.B, buffer []byte, rest time.Duration) {
+		c, err := net.Dial("tcp", plainEchoServer.Start(b, strconv.Itoa(len(buffer))).Line())
 		require.NoError(b, err)
 		defer c.Close()
-		roundTrips(b, c, make([]byte, size), warmTrips)
-		compareRestedWithWarm(b, c, size, rest)
+		compareRested(b, c, buffer, rest, warmUp(b, c, buffer))
 	})
 }
 
-func eachRest(b *testing.B, run func(b *testing.B, size int, rest time.Duration)) {
+func eachRest(b *testing.B, run func(b *testing.B, buffer []byte, rest time.Duration)) {
 	for _, size := range []int{64, 2 * KiB, 16 * KiB, 128 * KiB} {
 		for _, rest := range rests {
-			b.Run(fmt.Sprintf("%d/%v", size, rest), func(b *testing.B) { run(b, size, rest) })
+			b.Run(fmt.Sprintf("%d/%v", size, rest), func(b *testing.B) { run(b, make([]byte, size), rest) })
 		}
 	}
 }
 
-func compareRestedWithWarm(b *testing.B, c net.Conn, size int, rest time.Duration) {
-	buffer := make([]byte, size)
-	timed := func(trips int) float64 {
-		began := time.Now()
-		roundTrips(b, c, buffer, trips)
-		return float64(time.Since(began)) / float64(trips)
-	}
-	warm := timed(warmTrips)
+// timeRoundTrips returns the nanoseconds that each of n takes.
+func timeRoundTrips(b *testing.B, c net.Conn, buffer []byte, n int) float64 {
+	began := time.Now()
+	roundTrips(b, c, buffer, n)
+	return float64(time.Since(began)) / float64(n)
+}
+
+// warmUp returns the time of a warm round trip.
+func warmUp(b *testing.B, c net.Conn, buffer []byte) float64 {
+	timeRoundTrips(b, c, buffer, 40)
+	return timeRoundTrips(b, c, buffer, 40)
+}
+
+func compareRested(b *testing.B, c net.Conn, buffer []byte, rest time.Duration, warm float64) {
 	var rested []float64
 	for b.Loop() {
 		time.Sleep(rest)
-		rested = append(rested, timed(1))
+		rested = append(rested, timeRoundTrips(b, c, buffer, 1))
 	}
 	slices.Sort(rested)
 	b.ReportMetric(rested[len(rested)/2], "ns/op")
@@ -91,7 +93,7 @@ func TestExchangeAfterARestIsOneFrameEachWay(t *testing.T) {
 }
 
 func TestRestCostsNoRegistrationAndALongOneFreesTheMemory(t *testing.T) {
-	for _, size := range []int{700, 16 * KiB, 128 * KiB, MiB} {
+	for _, size := range []int{700, 16 * KiB, 64 * KiB, 128 * KiB, MiB} {
 		for name, start := range map[string]func(*rig.Bubble, int) (send, receive func() error){
 			"stream": linkWrites, "messages": linkMessages(false), "buffers": linkMessages(true),
 		} {
@@ -107,7 +109,8 @@ func TestRestCostsNoRegistrationAndALongOneFreesTheMemory(t *testing.T) {
 						require.NoError(b, rig.All(send, receive))
 					}
 					before := registered()
-					for _, rest := range rests {
+					// Among so many, a completion returns a loan that has been filled again for minutes.
+					for _, rest := range slices.Repeat(rests, 40) {
 						time.Sleep(rest)
 						require.NoError(b, rig.All(send, receive))
 						assert.Equal(b, before, registered(), "after %v", rest)

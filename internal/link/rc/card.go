@@ -5,7 +5,7 @@ import (
 	"github.com/verbline/verbline/rdma"
 )
 
-var hooks = card.Installed[rdma.Host, rdma.QueuePair, rdma.Memory, rdma.Pin, rdma.Target]()
+var hooks = card.Installed[rdma.Host, rdma.QueuePair, rdma.Buffer, rdma.Memory, rdma.Pin, rdma.Target]()
 
 // Examine says what links get on one of host's devices, what an idle one costs in
 // locked memory, and how many the budget holds.

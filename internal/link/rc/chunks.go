@@ -1,6 +1,8 @@
 package rc
 
 import (
+	"time"
+
 	"github.com/verbline/verbline/internal/fifo"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/rdma"
@@ -71,9 +73,10 @@ func (cs *chunks) hold(c *chunk, request, end uint64) {
 
 // retire takes in that the requests up to the given number have completed. It reports whether
 // any of them read a chunk.
-func (cs *chunks) retire(through uint64) (freed bool) {
+func (cs *chunks) retire(through uint64, idleFor time.Duration) (freed bool) {
 	for n := cs.withRequest.Front(); n != nil && n.Value.request <= through; n = cs.withRequest.Front() {
 		n.Remove()
+		hooks.Used(n.Value.loan, idleFor)
 		n.Value.held, freed = false, true
 		cs.returnIfUnused(n.Value)
 	}

@@ -1,8 +1,11 @@
 package rc
 
 import (
+	"time"
+
 	"github.com/verbline/verbline/eager"
 	"github.com/verbline/verbline/internal/fifo"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/rdma"
 )
 
@@ -101,10 +104,15 @@ func (f *frames) retire(through uint64) {
 		f.small.Drop()
 	}
 	for f.largeComing(through) {
-		f.large.Pop().loan.Release()
+		loan := f.large.Pop().loan
+		hooks.Used(loan, f.idleFor())
+		loan.Release()
 		f.refused = false
 	}
 }
+
+// idleFor returns how long ago a loan was last filled.
+func (f *frames) idleFor() time.Duration { return time.Duration(f.idleTicks) * link.SlowTickEvery }
 
 func (f *frames) needsTicks() bool { return f.holdsLoans() || f.refused }
 

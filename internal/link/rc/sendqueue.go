@@ -271,7 +271,7 @@ func (q *sendQueue) retire(through uint64) (chunkFreed bool) {
 	next := q.retired
 	q.retired = max(next, through)
 	q.frames.retire(through)
-	chunkFreed = q.frames.chunks.retire(through)
+	chunkFreed = q.frames.chunks.retire(through, q.frames.idleFor())
 	for ; next < min(through, q.tracked); next++ {
 		switch r := &q.requests[next%maxRequests]; {
 		case r.source != nil:
