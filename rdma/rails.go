@@ -15,6 +15,7 @@ import (
 func init() {
 	ports.Install(ports.Hooks[Host, Options, Listener, LocalSite, QueuePair]{
 		Active:     func(h *Host, opts Options) []ports.Port { return h.activePorts(opts.Selector) },
+		AwaitFresh: func(h *Host, opts Options) { h.awaitFreshPorts(opts.Selector) },
 		HadSeveral: func(h *Host, opts Options) bool { return h.hasHadSeveralPorts(opts.Selector) },
 		Recheck:    func(h *Host) { h.survey.recheckPorts() },
 		Leads: func(ctx context.Context, h *Host, opts Options, dst netip.Addr) []ports.Lead {
@@ -37,6 +38,20 @@ func init() {
 type knownPorts struct {
 	active     *known.Fact[[]ports.Port]
 	hadSeveral atomic.Bool // Some look has found more than one active.
+
+	last atomic.Pointer[[]ports.Port] // This is what the last look found, unless a device has been removed since.
+}
+
+// note takes in a look's result, and reports whether that has a new port to choose.
+func (k *knownPorts) note(active []ports.Port) (gained bool) {
+	last := k.last.Swap(&active)
+	if len(active) < 2 {
+		return false
+	}
+	k.hadSeveral.Store(true)
+	return last == nil || slices.ContainsFunc(active, func(p ports.Port) bool {
+		return !slices.ContainsFunc(*last, func(old ports.Port) bool { return old.ID == p.ID })
+	})
 }
 
 func (h *Host) portsOf(sel Selector) *knownPorts {
@@ -45,11 +60,10 @@ func (h *Host) portsOf(sel Selector) *knownPorts {
 	defer s.mu.Unlock()
 	if s.ports[sel] == nil {
 		k := new(knownPorts)
-		k.active = known.New(sitesFor, func() ([]ports.Port, error) {
+		k.active = known.New(portsFor, func() ([]ports.Port, error) {
 			active, err := h.findActivePorts(sel)
-			if len(active) > 1 && !k.hadSeveral.Load() {
-				s.forgetEndpoints(sel) // The next offer must have the new port.
-				k.hadSeveral.Store(true)
+			if k.note(active) {
+				s.portGained(sel)
 			}
 			return active, err
 		})
@@ -64,14 +78,12 @@ func (h *Host) activePorts(sel Selector) []ports.Port {
 	return active
 }
 
-// hasHadSeveralPorts looks again before it says no on an old answer, as a connection is bound by
-// that for life. No event tells of a port that comes up on a device that is not open.
+// awaitFreshPorts is for the start of a handshake, whose connection keeps the rail that it is given.
+func (h *Host) awaitFreshPorts(sel Selector) { h.portsOf(sel).active.AwaitFresh(portsPatience) }
+
 func (h *Host) hasHadSeveralPorts(sel Selector) bool {
 	k := h.portsOf(sel)
-	if !k.hadSeveral.Load() {
-		k.active.AwaitFresh(portsPatience)
-		_, _ = k.active.Get()
-	}
+	_, _ = k.active.Get() // The first call must look.
 	return k.hadSeveral.Load()
 }
 

@@ -18,6 +18,10 @@ const (
 	// partition table can cost a firmware command.
 	sitesFor = 5 * time.Second
 
+	// portsFor is short because no event tells of a port that comes up on a device that is
+	// not open, and a storm of dials that missed it would all take the other rails.
+	portsFor = time.Second
+
 	// portsPatience bounds a dial's wait for a new look at the ports, which its context
 	// cannot end. Reading a port's state can wait for firmware that has stopped.
 	portsPatience = 250 * time.Millisecond
@@ -108,10 +112,14 @@ func (s *survey) removeListener(l *Listener) {
 	delete(s.listeners, l)
 }
 
-// forgetEndpoints has the listeners of sel scan again before they next answer.
-func (s *survey) forgetEndpoints(sel Selector) {
+// portGained forgets what was found out without that port, so that the next handshake has it.
+func (s *survey) portGained(sel Selector) {
+	s.sources.outdated.Store(true)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if sites := s.sites[sel]; sites != nil {
+		sites.Forget()
+	}
 	for l := range s.listeners {
 		if l.opts.Selector == sel {
 			l.scans.Forget()
@@ -149,6 +157,7 @@ func (s *survey) deviceRemoved() {
 		fact.Forget()
 	}
 	for _, k := range s.ports {
+		k.last.Store(nil)
 		k.active.Forget()
 	}
 }

@@ -221,10 +221,11 @@ func TestStuckLookAtThePortsDoesNotHoldUpDials(t *testing.T) {
 		h := NewHost(driver)
 		assert.False(t, h.hasHadSeveralPorts(Selector{}))
 		driver.stuck.Store(true)
-		time.Sleep(2 * sitesFor)
+		time.Sleep(2 * portsFor)
 
 		began := time.Now()
 		for range 10 {
+			h.awaitFreshPorts(Selector{})
 			assert.False(t, h.hasHadSeveralPorts(Selector{}))
 			assert.Len(t, h.activePorts(Selector{}), 1)
 		}

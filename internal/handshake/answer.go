@@ -108,6 +108,7 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if sharing.Link != nil {
 		return s.confirmSharing(lines, hello, call, sharing)
 	}
+	s.awaitFreshPorts()
 	hello.Features = s.withTethersIfUseful(hello.Features)
 	lines, contacts := s.exchangeContacts(lines, hello.Features, call, false)
 	outcome, err := s.answer(ctx, lines, hello, call)

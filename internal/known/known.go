@@ -130,9 +130,11 @@ func (f *Fact[T]) AwaitFresh(patience time.Duration) {
 	f.start()
 	l := f.running
 	f.mu.Unlock()
-	select {
-	case <-l.done:
-	case <-time.After(patience - time.Since(l.began)):
+	if left := patience - time.Since(l.began); left > 0 {
+		select {
+		case <-l.done:
+		case <-time.After(left):
+		}
 	}
 }
 

@@ -3,6 +3,7 @@ package setup
 import (
 	"context"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -128,6 +129,29 @@ func TestNewConnectionsFillTheEmptierRail(t *testing.T) {
 		open(b, b.Client, 3)
 		assert.Equal(b, []int{3, kept}, connsOn(b.Client), "other clients' load on the server counts")
 	})
+}
+
+// No event tells of the port, and its hosts have seen two before, or have just looked, or both.
+func TestNewConnectionsUseARailThatHasComeUp(t *testing.T) {
+	for _, harm := range []func(rig.Rail){rig.Rail.Down, rig.Rail.Remove} {
+		for _, rails := range []int{2, 3} {
+			for _, sinceLook := range []time.Duration{0, time.Hour} {
+				rig.OnRails(t, slices.Repeat(rig.Devices(fastRoCE), rails), rig.Strict, func(b *rig.Bubble) {
+					last := rails - 1
+					harm(b.Rail(last))
+					time.Sleep(time.Minute)
+					open(b, b.Client, 4*last)
+					time.Sleep(sinceLook)
+					b.Rail(last).Repair()
+					if sinceLook == 0 {
+						time.Sleep(time.Second + time.Millisecond)
+					}
+					open(b, b.Client, 4)
+					assert.Equal(b, slices.Repeat([]int{4}, rails), connsOn(b.Client), "%v after the last dial", sinceLook)
+				})
+			}
+		}
+	}
 }
 
 func TestListOfDevicesLimitsTheChoice(t *testing.T) {
