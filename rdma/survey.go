@@ -123,6 +123,7 @@ func (s *survey) portGained(sel Selector) {
 	for l := range s.listeners {
 		if l.opts.Selector == sel {
 			l.scans.Forget()
+			l.scans.Refresh() // A tether may come with no offer before it.
 		}
 	}
 }

@@ -24,7 +24,8 @@ type Fact[T any] struct {
 	mu       sync.Mutex
 	last     *look[T] // It is nil while nothing is known.
 	running  *look[T]
-	failures int // This many looks have failed since failingSince.
+	wanted   bool // Get has been called.
+	failures int  // This many looks have failed since failingSince.
 
 	failingSince time.Time
 }
@@ -37,6 +38,7 @@ type look[T any] struct {
 	began, ended time.Time
 
 	outdated bool // The fact changed after the look began, so its result is not kept.
+	repeat   bool // Another look is to follow it.
 }
 
 // New returns a Fact that find finds out, and that is looked at again when it is
@@ -61,6 +63,7 @@ func (f *Fact[T]) Get() (T, error) {
 func (f *Fact[T]) choose() *look[T] {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.wanted = true
 	switch last := f.last; {
 	case last != nil && last.err == nil:
 		if time.Since(last.ended) > f.freshFor {
@@ -91,7 +94,7 @@ func (f *Fact[T]) run(l *look[T]) {
 	defer close(l.done)
 	f.running = nil
 	if l.outdated {
-		if f.last != nil {
+		if l.repeat {
 			f.start()
 		}
 		return
@@ -107,14 +110,14 @@ func (f *Fact[T]) run(l *look[T]) {
 }
 
 // Refresh looks again in the background, because the fact may have changed. It does
-// nothing for a fact that nobody has asked for.
+// nothing for a fact that nobody has ever asked for.
 func (f *Fact[T]) Refresh() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	switch {
 	case f.running != nil:
-		f.running.outdated = true
-	case f.last != nil:
+		f.running.outdated, f.running.repeat = true, true
+	case f.wanted:
 		f.start()
 	}
 }

@@ -99,6 +99,21 @@ func TestFailureIsRememberedOnlyForACrowdAndBriefly(t *testing.T) {
 	})
 }
 
+// A listener's scans keep its bindings, so they must go on though nobody asks for their result.
+func TestForgottenFactIsStillRefreshed(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.Refresh()
+		w.want(t, 1, lookTakes)
+
+		w.Forget()
+		w.Refresh()
+		time.Sleep(lookTakes / 2)
+		w.Refresh()
+		time.Sleep(2 * lookTakes)
+		w.want(t, 3, 0)
+	})
+}
+
 func TestLookThatAChangeOvertakesIsMadeAgain(t *testing.T) {
 	for _, change := range []func(*Fact[int64]){(*Fact[int64]).Forget, (*Fact[int64]).Refresh} {
 		inWorld(t, func(t *testing.T, w *world) {
