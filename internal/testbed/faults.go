@@ -45,6 +45,9 @@ func TwoIWARPRails(tb testing.TB) [2]GuestLink {
 	return [2]GuestLink{guestLinks["siw1"], guestLinks["siw0"]}
 }
 
+// newPortKnownAfter is how long docs/rails.md says that a process may take to use a new port.
+const newPortKnownAfter = time.Second
+
 func onBothGuests(tb testing.TB, swap Fault) {
 	tb.Helper()
 	Host(tb)
@@ -56,6 +59,7 @@ func onBothGuests(tb testing.TB, swap Fault) {
 		}
 	})
 	Meet(tb, "two rails")
+	time.Sleep(newPortKnownAfter)
 }
 
 // SecondRail puts rxe1 in the place of siw0.
