@@ -195,7 +195,7 @@ func (q *Offers) feed(closing bool) {
 	place, placed := c.placeIn(&o.answer)
 	copies, n := !placed && !closing, min(o.size()-o.fed, maxPlacedItem)
 	if copies {
-		n = min(n, maxItemBody)
+		n = itemBody(n)
 	}
 	if !placed {
 		c.Copied += int64(n)

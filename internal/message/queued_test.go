@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/verbline/verbline/internal/due"
+	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -75,6 +76,18 @@ func TestMessagesFollowAnOpenOfferInOrder(t *testing.T) {
 	assert.Zero(t, a.Copied+b.Copied)
 	assert.False(t, retained(first.Part) || retained(second.Part))
 	b.wantEmpty()
+}
+
+func TestShortEndOfACopiedOfferSharesItsLastItem(t *testing.T) {
+	overhead := func(end int) int {
+		a, b := newQueuingPair(t)
+		m := a.queue(2*maxItemBody + end)
+		a.deliver(m, intoSlice(m.Size))
+		b.wantEmpty()
+		return int(a.stream.Out.Written()) - m.Size
+	}
+	assert.Equal(t, overhead(0), overhead(stream.ShortEnd))
+	assert.Equal(t, overhead(0)+wire.ItemSize, overhead(stream.ShortEnd+1))
 }
 
 func TestOffersBodyPassesAMessageThatIsBeingCopied(t *testing.T) {
