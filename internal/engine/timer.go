@@ -147,7 +147,7 @@ func (e *Engine) traffic() path.Traffic {
 		// about. The frame that has to wait counts as sent, and so as missing.
 		counts.FramesSent++
 	}
-	return path.Traffic{FramesSent: counts.FramesSent, Heard: counts.FramesArrived + counts.Transfers}
+	return path.Traffic{FramesSent: counts.FramesSent, Heard: counts.Heard()}
 }
 
 // heardOnAnyRail rises with each sign of the peer on the active link.
@@ -156,5 +156,5 @@ func (e *Engine) heardOnAnyRail() uint64 {
 		return 0
 	}
 	counts := e.running.Counts()
-	return counts.FramesArrived + counts.Transfers + counts.StripedTransfers
+	return counts.Heard() + counts.StripedTransfers
 }

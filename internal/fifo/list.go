@@ -32,6 +32,9 @@ func (l *List[T]) Push(n *Node[T]) {
 // Next returns the node after n, or nil if n is the last.
 func (n *Node[T]) Next() *Node[T] { return n.next }
 
+// Listed reports whether n is on a list.
+func (n *Node[T]) Listed() bool { return n.list != nil }
+
 // Remove takes n off its list, if it is on one.
 func (n *Node[T]) Remove() {
 	l := n.list

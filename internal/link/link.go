@@ -160,6 +160,9 @@ type Counts struct {
 	StripedTransfers uint64
 }
 
+// Heard rises with each sign that the path which frames take works.
+func (c Counts) Heard() uint64 { return c.FramesArrived + c.Transfers }
+
 // Traffic counts payload that was sent one way.
 type Traffic struct{ Transfers, Bytes int64 }
 

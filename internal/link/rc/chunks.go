@@ -19,8 +19,7 @@ type chunk struct {
 	loan     *rdma.Buffer
 	inOutbox bool
 
-	// These describe the last WRITE from it, until that is known to have completed.
-	held    bool
+	// These describe the last WRITE from it. The node is listed until that is known to have completed.
 	request uint64
 	end     uint64 // The stream had been sent this far with it.
 	node    fifo.Node[*chunk]
@@ -67,7 +66,7 @@ func (cs *chunks) take(qp *rdma.QueuePair, acked uint64) *chunk {
 
 // hold records that a request reads c, and takes the stream as far as end.
 func (cs *chunks) hold(c *chunk, request, end uint64) {
-	c.held, c.request, c.end = true, request, end
+	c.request, c.end = request, end
 	cs.withRequest.Push(&c.node)
 }
 
@@ -77,14 +76,14 @@ func (cs *chunks) retire(through uint64, idleFor time.Duration) (freed bool) {
 	for n := cs.withRequest.Front(); n != nil && n.Value.request <= through; n = cs.withRequest.Front() {
 		n.Remove()
 		hooks.Used(n.Value.loan, idleFor)
-		n.Value.held, freed = false, true
+		freed = true
 		cs.returnIfUnused(n.Value)
 	}
 	return freed
 }
 
 func (cs *chunks) returnIfUnused(c *chunk) {
-	if !c.inOutbox && !c.held {
+	if !c.inOutbox && !c.node.Listed() {
 		c.loan.Release()
 		c.loan, cs.spare = nil, append(cs.spare, c)
 		cs.borrowed--

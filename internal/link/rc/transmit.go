@@ -250,7 +250,8 @@ func (l *Link) writeToStaging() int {
 // draftDirect is draftRendezvous for a WRITE from the application's buffer into the peer's.
 func (l *Link) draftDirect(c *stream.Chunk, from int, registered *rdma.Pin, place buffer.Remote) draft {
 	n := min(len(c.Data)-from, l.conn.Stream.Out.Unsent(), maxWrite)
-	send := rdma.Send{Op: rdma.OpWrite, Len: uint32(n), RemoteAddr: place.Addr + uint64(from), RKey: place.Key}
+	to := place.Plus(from)
+	send := rdma.Send{Op: rdma.OpWrite, Len: uint32(n), RemoteAddr: to.Addr, RKey: to.Key}
 	send.Addr, send.LKey = registered.Locate(c.Data[from:])
 	c.Retain()
 	l.sends.writeDirect(send, request{source: c, pin: registered})
