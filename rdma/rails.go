@@ -15,7 +15,7 @@ import (
 func init() {
 	ports.Install(ports.Hooks[Host, Options, Listener, LocalSite, QueuePair]{
 		Active:     func(h *Host, opts Options) []ports.Port { return h.activePorts(opts.Selector) },
-		AwaitFresh: func(h *Host, opts Options) { h.awaitFreshPorts(opts.Selector) },
+		AwaitFresh: func(ctx context.Context, h *Host, opts Options) { h.awaitFreshPorts(ctx, opts.Selector) },
 		HadSeveral: func(h *Host, opts Options) bool { return h.hasHadSeveralPorts(opts.Selector) },
 		Recheck:    func(h *Host) { h.survey.recheckPorts() },
 		Leads: func(ctx context.Context, h *Host, opts Options, dst netip.Addr) []ports.Lead {
@@ -39,18 +39,21 @@ type knownPorts struct {
 	active     *known.Fact[[]ports.Port]
 	hadSeveral atomic.Bool // Some look has found more than one active.
 
-	last atomic.Pointer[[]ports.Port] // This is what the last look found, unless a device has been removed since.
+	// Only the looks use these, and they run one at a time.
+	looked   bool
+	previous []ports.Port
 }
 
-// note takes in a look's result, and reports whether that has a new port to choose.
-func (k *knownPorts) note(active []ports.Port) (gained bool) {
-	last := k.last.Swap(&active)
-	if len(active) < 2 {
-		return false
+// gains reports whether a look has found a port that the one before had not. The first look
+// finds one if there are several, since a listener may have scanned when there were fewer.
+func (k *knownPorts) gains(active []ports.Port) bool {
+	previous, looked := k.previous, k.looked
+	k.previous, k.looked = active, true
+	if !looked {
+		return len(active) > 1
 	}
-	k.hadSeveral.Store(true)
-	return last == nil || slices.ContainsFunc(active, func(p ports.Port) bool {
-		return !slices.ContainsFunc(*last, func(old ports.Port) bool { return old.ID == p.ID })
+	return slices.ContainsFunc(active, func(p ports.Port) bool {
+		return !slices.ContainsFunc(previous, func(old ports.Port) bool { return old.ID == p.ID })
 	})
 }
 
@@ -62,8 +65,11 @@ func (h *Host) portsOf(sel Selector) *knownPorts {
 		k := new(knownPorts)
 		k.active = known.New(portsFor, func() ([]ports.Port, error) {
 			active, err := h.findActivePorts(sel)
-			if k.note(active) {
-				s.portGained(sel)
+			if len(active) > 1 {
+				k.hadSeveral.Store(true)
+			}
+			if k.gains(active) {
+				s.catchUp(sel) // Whoever awaits this look then has the new port in the next offer.
 			}
 			return active, err
 		})
@@ -78,12 +84,20 @@ func (h *Host) activePorts(sel Selector) []ports.Port {
 	return active
 }
 
-// awaitFreshPorts is for the start of a handshake, whose connection keeps the rail that it is given.
-func (h *Host) awaitFreshPorts(sel Selector) { h.portsOf(sel).active.AwaitFresh(portsPatience) }
+func (h *Host) awaitFreshPorts(ctx context.Context, sel Selector) {
+	h.portsOf(sel).active.AwaitFresh(ctx, portsPatience)
+}
 
+// hasHadSeveralPorts looks again before it says no on an old answer, as a connection is bound by
+// that for life.
 func (h *Host) hasHadSeveralPorts(sel Selector) bool {
 	k := h.portsOf(sel)
-	_, _ = k.active.Get() // The first call must look.
+	if !k.hadSeveral.Load() {
+		k.active.AwaitFresh(context.Background(), helloPatience)
+	}
+	if !k.hadSeveral.Load() {
+		_, _ = k.active.Get() // If nothing is known, this waits for as long as it takes.
+	}
 	return k.hadSeveral.Load()
 }
 

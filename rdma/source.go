@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/ports"
@@ -39,8 +38,6 @@ type destination struct {
 
 // A sourceBook holds the host's sources, and which of them has led to each peer.
 type sourceBook struct {
-	outdated atomic.Bool // A port has come up since the sources were listed.
-
 	listing turn // It guards the three fields below it.
 	all     []source
 	listed  time.Time
@@ -114,7 +111,7 @@ func (h *Host) openSourceBook(ctx context.Context) *sourceBook {
 	case <-ctx.Done():
 		return nil
 	}
-	if b.outdated.Swap(false) || len(b.all) == 0 || time.Since(b.listed) > sourcesFor {
+	if len(b.all) == 0 || time.Since(b.listed) > sourcesFor {
 		b.all = h.findSources()
 		b.listed, b.leads = time.Now(), map[destination][]ports.Lead{}
 	}

@@ -22,9 +22,12 @@ const (
 	// not open, and a storm of dials that missed it would all take the other rails.
 	portsFor = time.Second
 
-	// portsPatience bounds a dial's wait for a new look at the ports, which its context
-	// cannot end. Reading a port's state can wait for firmware that has stopped.
+	// portsPatience bounds a handshake's wait for a new look at the ports. Reading a port's
+	// state can wait for firmware that has stopped.
 	portsPatience = 250 * time.Millisecond
+
+	// helloPatience stands for it before the hello, which a listener awaits only briefly.
+	helloPatience = 100 * time.Millisecond
 
 	// recheckAfter lets the connections that lose a rail together share one look.
 	recheckAfter = time.Second
@@ -112,19 +115,28 @@ func (s *survey) removeListener(l *Listener) {
 	delete(s.listeners, l)
 }
 
-// portGained forgets what was found out without that port, so that the next handshake has it.
-func (s *survey) portGained(sel Selector) {
-	s.sources.outdated.Store(true)
+// catchUp finds the sites and the listeners' endpoints of sel again, and waits for that.
+// Others are answered from the old ones meanwhile.
+func (s *survey) catchUp(sel Selector) {
+	var facts []interface {
+		Refresh()
+		Wait()
+	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	if sites := s.sites[sel]; sites != nil {
-		sites.Forget()
+		facts = append(facts, sites)
 	}
 	for l := range s.listeners {
 		if l.opts.Selector == sel {
-			l.scans.Forget()
-			l.scans.Refresh() // A tether may come with no offer before it.
+			facts = append(facts, l.scans)
 		}
+	}
+	s.mu.Unlock()
+	for _, fact := range facts {
+		fact.Refresh()
+	}
+	for _, fact := range facts {
+		fact.Wait()
 	}
 }
 
@@ -158,7 +170,6 @@ func (s *survey) deviceRemoved() {
 		fact.Forget()
 	}
 	for _, k := range s.ports {
-		k.last.Store(nil)
 		k.active.Forget()
 	}
 }

@@ -224,12 +224,30 @@ func TestStuckLookAtThePortsDoesNotHoldUpDials(t *testing.T) {
 		time.Sleep(2 * portsFor)
 
 		began := time.Now()
+		assert.False(t, h.hasHadSeveralPorts(Selector{}))
+		assert.Less(t, time.Since(began), 200*time.Millisecond, "a listener would take the hello to be late")
 		for range 10 {
-			h.awaitFreshPorts(Selector{})
+			h.awaitFreshPorts(t.Context(), Selector{})
 			assert.False(t, h.hasHadSeveralPorts(Selector{}))
 			assert.Len(t, h.activePorts(Selector{}), 1)
 		}
 		assert.Less(t, time.Since(began), time.Second)
 		time.Sleep(time.Minute)
+	})
+}
+
+func TestStuckLookDoesNotHoldUpTheHelloOfAHostWithTwoPorts(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		driver := &stuckDriver{Driver: simdev.NewFabric().NewHost(simdev.MLX5(), simdev.MLX5())}
+		h := NewHost(driver)
+		assert.True(t, h.hasHadSeveralPorts(Selector{}))
+		driver.stuck.Store(true)
+		time.Sleep(2 * portsFor)
+
+		began := time.Now()
+		assert.True(t, h.hasHadSeveralPorts(Selector{}))
+		h.survey.recheckPorts()
+		assert.True(t, h.hasHadSeveralPorts(Selector{}))
+		assert.Zero(t, time.Since(began))
 	})
 }

@@ -108,7 +108,6 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if sharing.Link != nil {
 		return s.confirmSharing(lines, hello, call, sharing)
 	}
-	s.awaitFreshPorts()
 	hello.Features = s.withTethersIfUseful(hello.Features)
 	lines, contacts := s.exchangeContacts(lines, hello.Features, call, false)
 	outcome, err := s.answer(ctx, lines, hello, call)
@@ -153,6 +152,7 @@ func (s *Side) answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	}
 	var sites []rdma.LocalSite
 	if refused.Refusal == nil {
+		s.awaitFreshPorts(ctx)
 		sites, refused.Refusal = s.fillOffer(offer, call.Local.Addr())
 	}
 	if refused.Refusal != nil {

@@ -26,6 +26,7 @@ const (
 // setUp tries one way after another, until a queue pair is connected and its path is
 // proved. If none is, it returns the most telling error.
 func (d *dialAttempt) setUp() error {
+	d.awaitFreshPorts(d.ctx)
 	d.listWays()
 	if d.further && d.onlySuspectsLeft() {
 		probe, ok := d.server.railProbes.WaitUpTo(d.ctx, probePace, 0)

@@ -50,7 +50,6 @@ func (s *Side) Postponement(unable *Refusal) *Refusal {
 // Hello opens a handshake.
 func (s *Side) Hello(lines Lines, call Call) error {
 	hello := &wire.Hello{Terms: s.terms(call.Messages), Kind: kind(call.Messages), From: call.Local, BypassProxy: s.BypassProxy}
-	s.awaitFreshPorts()
 	hello.Features = s.withTethersIfUseful(hello.Features)
 	if !s.MayShare(call) {
 		hello.Features &^= wire.SharedMemory

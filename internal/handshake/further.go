@@ -101,6 +101,7 @@ func (s *Side) Widen(ctx context.Context, lines Lines, call Call, w Widening) (O
 	if err != nil {
 		return Outcome{}, err
 	}
+	s.awaitFreshPorts(ctx)
 	call.Choice.Only = append(w.candidates(s.Rails(ctx, offer, call), s.sparePorts(w)), noRail)
 	return s.Dial(ctx, lines, offer, call)
 }

@@ -61,12 +61,8 @@ func (s *Side) ActivePorts() []ports.Port {
 	return portHooks.Active(s.Host, s.Options)
 }
 
-// awaitFreshPorts begins each handshake, so that a port that has just come up is used.
-func (s *Side) awaitFreshPorts() {
-	if s.Features.Has(wire.Rails) && !s.Disabled {
-		portHooks.AwaitFresh(s.Host, s.Options)
-	}
-}
+// awaitFreshPorts comes before a rail is offered or chosen, since the connection keeps it.
+func (s *Side) awaitFreshPorts(ctx context.Context) { portHooks.AwaitFresh(ctx, s.Host, s.Options) }
 
 // Rails returns the rails to the listener that made an offer, best first, whatever their
 // load and whether or not they have failed. It sends nothing.

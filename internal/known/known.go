@@ -3,6 +3,7 @@
 package known
 
 import (
+	"context"
 	"sync"
 	"time"
 )
@@ -24,7 +25,6 @@ type Fact[T any] struct {
 	mu       sync.Mutex
 	last     *look[T] // It is nil while nothing is known.
 	running  *look[T]
-	wanted   bool // Get has been called.
 	failures int  // This many looks have failed since failingSince.
 
 	failingSince time.Time
@@ -38,7 +38,7 @@ type look[T any] struct {
 	began, ended time.Time
 
 	outdated bool // The fact changed after the look began, so its result is not kept.
-	repeat   bool // Another look is to follow it.
+	repeat   bool // Refresh was called meanwhile, so another look follows it.
 }
 
 // New returns a Fact that find finds out, and that is looked at again when it is
@@ -63,7 +63,6 @@ func (f *Fact[T]) Get() (T, error) {
 func (f *Fact[T]) choose() *look[T] {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.wanted = true
 	switch last := f.last; {
 	case last != nil && last.err == nil:
 		if time.Since(last.ended) > f.freshFor {
@@ -110,35 +109,45 @@ func (f *Fact[T]) run(l *look[T]) {
 }
 
 // Refresh looks again in the background, because the fact may have changed. It does
-// nothing for a fact that nobody has ever asked for.
+// nothing for a fact that nobody has asked for since it was last forgotten.
 func (f *Fact[T]) Refresh() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	switch {
 	case f.running != nil:
 		f.running.outdated, f.running.repeat = true, true
-	case f.wanted:
+	case f.last != nil:
 		f.start()
 	}
 }
 
-// AwaitFresh looks again if the value is old, and waits until that look has ended or has run
-// for patience. So a look that is stuck delays only those who come at its start.
-func (f *Fact[T]) AwaitFresh(patience time.Duration) {
-	f.mu.Lock()
-	if f.last == nil || time.Since(f.last.ended) <= f.freshFor {
-		f.mu.Unlock()
+// AwaitFresh looks if there is no value or an old one, and waits until it has a fresh one, ctx
+// ends or the look has run for patience. So a look that is stuck delays only those who come at
+// its start.
+func (f *Fact[T]) AwaitFresh(ctx context.Context, patience time.Duration) {
+	l := f.lookUnlessFresh()
+	if l == nil {
 		return
 	}
-	f.start()
-	l := f.running
-	f.mu.Unlock()
-	if left := patience - time.Since(l.began); left > 0 {
+	ctx, cancel := context.WithDeadline(ctx, l.began.Add(patience))
+	defer cancel()
+	for ; l != nil; l = f.lookUnlessFresh() {
 		select {
 		case <-l.done:
-		case <-time.After(left):
+		case <-ctx.Done():
+			return
 		}
 	}
+}
+
+func (f *Fact[T]) lookUnlessFresh() *look[T] {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.last != nil && time.Since(f.last.ended) <= f.freshFor {
+		return nil
+	}
+	f.start()
+	return f.running
 }
 
 // Forget drops what is known, so that the next Get waits for a new look.
@@ -147,7 +156,7 @@ func (f *Fact[T]) Forget() {
 	defer f.mu.Unlock()
 	f.last = nil
 	if f.running != nil {
-		f.running.outdated = true
+		f.running.outdated, f.running.repeat = true, false
 	}
 }
 
@@ -160,12 +169,18 @@ func (f *Fact[T]) ForgetAfter(age time.Duration) {
 	}
 }
 
-// Wait returns when the look that is running, if any, has ended.
+// Wait returns when the look that is running, if any, has ended, and so have its repeats.
 func (f *Fact[T]) Wait() {
-	f.mu.Lock()
-	l := f.running
-	f.mu.Unlock()
-	if l != nil {
+	for {
+		f.mu.Lock()
+		l := f.running
+		f.mu.Unlock()
+		if l == nil {
+			return
+		}
 		<-l.done
+		if !l.repeat {
+			return
+		}
 	}
 }

@@ -1,6 +1,7 @@
 package known
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -100,16 +101,60 @@ func TestFailureIsRememberedOnlyForACrowdAndBriefly(t *testing.T) {
 }
 
 // A listener's scans keep its bindings, so they must go on though nobody asks for their result.
-func TestForgottenFactIsStillRefreshed(t *testing.T) {
+func TestFirstLookIsRepeatedUntilNoChangeOvertakesIt(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
-		w.Refresh()
-		w.want(t, 1, lookTakes)
+		time.AfterFunc(lookTakes/2, w.Refresh)
+		time.AfterFunc(3*lookTakes/2, w.Refresh)
+		w.want(t, 2, 2*lookTakes)
+		w.Wait()
+		w.want(t, 3, 0)
+	})
+}
 
+func TestForgottenFactIsLeftAlone(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.want(t, 1, lookTakes)
+		w.Refresh()
+		w.Refresh()
 		w.Forget()
+		w.Wait()
 		w.Refresh()
-		time.Sleep(lookTakes / 2)
+		time.Sleep(time.Second)
+		assert.EqualValues(t, 2, w.looks.Load())
+	})
+}
+
+func TestWaitFollowsARepeat(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.want(t, 1, lookTakes)
 		w.Refresh()
-		time.Sleep(2 * lookTakes)
+		w.Refresh()
+		w.Wait()
+		w.want(t, 3, 0)
+	})
+}
+
+func TestWaitForAFreshValueIsBounded(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		waited := func(ctx context.Context, patience time.Duration) time.Duration {
+			began := time.Now()
+			w.AwaitFresh(ctx, patience)
+			return time.Since(began)
+		}
+		assert.Equal(t, lookTakes, waited(t.Context(), time.Second), "with no value")
+		assert.Zero(t, waited(t.Context(), time.Second), "with a fresh one")
+
+		time.Sleep(freshFor + 1)
+		time.AfterFunc(lookTakes/2, w.Refresh)
+		assert.Equal(t, 2*lookTakes, waited(t.Context(), time.Second), "with a look that is overtaken")
+		w.want(t, 3, 0)
+
+		time.Sleep(freshFor + 1)
+		ctx, cancel := context.WithTimeout(t.Context(), lookTakes/4)
+		defer cancel()
+		assert.Equal(t, lookTakes/4, waited(ctx, time.Second), "until the context ends")
+		assert.Equal(t, lookTakes/4, waited(t.Context(), lookTakes/2), "until the look has run that long")
+		assert.Zero(t, waited(t.Context(), lookTakes/2), "or has already")
 		w.want(t, 3, 0)
 	})
 }

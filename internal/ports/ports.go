@@ -91,9 +91,10 @@ type Hooks[Host, Options, Listener, LocalSite, QueuePair any] struct {
 	Active func(*Host, Options) []Port
 
 	// AwaitFresh waits briefly for a new look at the ports, if the last is old.
-	AwaitFresh func(*Host, Options)
+	AwaitFresh func(context.Context, *Host, Options)
 
-	// HadSeveral reports whether Active has ever listed more than one.
+	// HadSeveral reports whether Active has ever listed more than one. If not, and the last
+	// look is old, it waits briefly for a new one.
 	HadSeveral func(*Host, Options) bool
 
 	// Recheck has the next call of Active wait for a new look, unless the last is very recent.

@@ -14,6 +14,7 @@ import (
 	"github.com/verbline/verbline/internal/handshake"
 	"github.com/verbline/verbline/internal/rig"
 	"github.com/verbline/verbline/internal/simdev"
+	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/wire"
 )
 
@@ -131,26 +132,49 @@ func TestNewConnectionsFillTheEmptierRail(t *testing.T) {
 	})
 }
 
-// No event tells of the port, and its hosts have seen two before, or have just looked, or both.
+// No event tells of the port. With two rails the hosts have only ever seen one port before it.
 func TestNewConnectionsUseARailThatHasComeUp(t *testing.T) {
+	// The time since the last dial is split at the repair.
+	pauses := [][2]time.Duration{{0, time.Second + time.Millisecond}, {time.Hour, 0}}
 	for _, harm := range []func(rig.Rail){rig.Rail.Down, rig.Rail.Remove} {
 		for _, rails := range []int{2, 3} {
-			for _, sinceLook := range []time.Duration{0, time.Hour} {
+			for _, pause := range pauses {
 				rig.OnRails(t, slices.Repeat(rig.Devices(fastRoCE), rails), rig.Strict, func(b *rig.Bubble) {
 					last := rails - 1
 					harm(b.Rail(last))
 					time.Sleep(time.Minute)
 					open(b, b.Client, 4*last)
-					time.Sleep(sinceLook)
+					time.Sleep(pause[0])
 					b.Rail(last).Repair()
-					if sinceLook == 0 {
-						time.Sleep(time.Second + time.Millisecond)
-					}
+					time.Sleep(pause[1])
 					open(b, b.Client, 4)
-					assert.Equal(b, slices.Repeat([]int{4}, rails), connsOn(b.Client), "%v after the last dial", sinceLook)
+					assert.Equal(b, slices.Repeat([]int{4}, rails), connsOn(b.Client), "after %v", pause)
 				})
 			}
 		}
+	}
+}
+
+// Without IPoIB no change of address tells the listener of its new port.
+func TestListenerOffersAnInfiniBandPortThatHasComeUp(t *testing.T) {
+	bare := func(gbps int64) simdev.Profile {
+		return rig.Altered(rig.InfiniBand(gbps), func(p *simdev.Profile) { p.NoIPoIB = true })
+	}
+	for _, slowPort := range []verbs.PortState{verbs.PortActive, verbs.PortDown} {
+		between(t, rig.Devices(bare(400)), rig.Devices(bare(25), bare(400)), conn.Config{}, func(b *rig.Bubble) {
+			sim, names := b.Server.Sim, b.Server.Sim.DeviceNames()
+			sim.SetPortState(names[1], verbs.PortDown)
+			time.Sleep(time.Minute)
+			client, server := b.Connect(b.Client)
+			require.NoError(b, rig.All(client.Close, server.Close))
+			time.Sleep(time.Minute)
+
+			sim.SetPortState(names[0], slowPort)
+			sim.SetPortState(names[1], verbs.PortActive)
+			time.Sleep(time.Hour)
+			open(b, b.Client, 1)
+			assert.Equal(b, []int{0, 1}, connsOn(b.Server))
+		})
 	}
 }
 
