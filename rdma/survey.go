@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"sync"
@@ -21,13 +22,6 @@ const (
 	// portsFor is short because no event tells of a port that comes up on a device that is
 	// not open, and a storm of dials that missed it would all take the other rails.
 	portsFor = time.Second
-
-	// portsPatience bounds a handshake's wait for a new look at the ports. Reading a port's
-	// state can wait for firmware that has stopped.
-	portsPatience = 250 * time.Millisecond
-
-	// helloPatience stands for it before the hello, which a listener awaits only briefly.
-	helloPatience = 100 * time.Millisecond
 
 	// recheckAfter lets the connections that lose a rail together share one look.
 	recheckAfter = time.Second
@@ -115,14 +109,16 @@ func (s *survey) removeListener(l *Listener) {
 	delete(s.listeners, l)
 }
 
-// catchUp finds the sites and the listeners' endpoints of sel again, and waits for that.
-// Others are answered from the old ones meanwhile.
-func (s *survey) catchUp(sel Selector) {
-	var facts []interface {
-		Refresh()
-		Wait()
-	}
+// A refreshable is a [known.Fact] of any type.
+type refreshable interface {
+	Refresh()
+	Wait(context.Context)
+}
+
+// offered returns the facts behind an offer: the sites of sel, and its listeners' endpoints.
+func (s *survey) offered(sel Selector) (facts []refreshable) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if sites := s.sites[sel]; sites != nil {
 		facts = append(facts, sites)
 	}
@@ -131,13 +127,7 @@ func (s *survey) catchUp(sel Selector) {
 			facts = append(facts, l.scans)
 		}
 	}
-	s.mu.Unlock()
-	for _, fact := range facts {
-		fact.Refresh()
-	}
-	for _, fact := range facts {
-		fact.Wait()
-	}
+	return facts
 }
 
 // portChanged refreshes everything in the background.
@@ -193,9 +183,9 @@ func (s *survey) wait() {
 	usable, sites := slices.Collect(maps.Values(s.usable)), slices.Collect(maps.Values(s.sites))
 	s.mu.Unlock()
 	for _, fact := range usable {
-		fact.Wait()
+		fact.Wait(context.Background())
 	}
 	for _, fact := range sites {
-		fact.Wait()
+		fact.Wait(context.Background())
 	}
 }

@@ -215,24 +215,47 @@ func (d *stuckDriver) Ports() []verbs.PortSummary {
 	return d.Driver.Ports()
 }
 
+const portsPatience = 100 * time.Millisecond
+
 func TestStuckLookAtThePortsDoesNotHoldUpDials(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		driver := &stuckDriver{Driver: simdev.NewFabric().NewHost(simdev.MLX5())}
 		h := NewHost(driver)
-		assert.False(t, h.hasHadSeveralPorts(Selector{}))
+		assert.False(t, h.hasHadSeveralPorts(Selector{}, portsPatience))
 		driver.stuck.Store(true)
 		time.Sleep(2 * portsFor)
 
 		began := time.Now()
-		assert.False(t, h.hasHadSeveralPorts(Selector{}))
-		assert.Less(t, time.Since(began), 200*time.Millisecond, "a listener would take the hello to be late")
 		for range 10 {
-			h.awaitFreshPorts(t.Context(), Selector{})
-			assert.False(t, h.hasHadSeveralPorts(Selector{}))
+			assert.False(t, h.hasHadSeveralPorts(Selector{}, portsPatience))
+			h.awaitFreshPorts(t.Context(), Selector{}, portsPatience)
 			assert.Len(t, h.activePorts(Selector{}), 1)
 		}
-		assert.Less(t, time.Since(began), time.Second)
+		assert.Equal(t, portsPatience, time.Since(began))
 		time.Sleep(time.Minute)
+	})
+}
+
+// A listener's scan asks each of its ports, of which one may be sick.
+func TestStuckScanForANewPortDoesNotHoldUpDials(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := NewHost(simdev.NewFabric().NewHost(simdev.MLX5(), simdev.MLX5()))
+		l := h.Listen(0, Options{}, nil)
+		defer h.Trim()
+		defer l.Close()
+		before, err := l.Endpoints()
+		require.NoError(t, err)
+		l.changing.take()
+		defer l.changing.give()
+
+		began := time.Now()
+		for range 10 {
+			assert.Len(t, h.activePorts(Selector{}), 2)
+			h.awaitFreshPorts(t.Context(), Selector{}, portsPatience)
+			after, _ := l.Endpoints()
+			assert.Equal(t, before, after)
+		}
+		assert.Equal(t, portsPatience, time.Since(began))
 	})
 }
 
@@ -240,14 +263,14 @@ func TestStuckLookDoesNotHoldUpTheHelloOfAHostWithTwoPorts(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		driver := &stuckDriver{Driver: simdev.NewFabric().NewHost(simdev.MLX5(), simdev.MLX5())}
 		h := NewHost(driver)
-		assert.True(t, h.hasHadSeveralPorts(Selector{}))
+		assert.True(t, h.hasHadSeveralPorts(Selector{}, portsPatience))
 		driver.stuck.Store(true)
 		time.Sleep(2 * portsFor)
 
 		began := time.Now()
-		assert.True(t, h.hasHadSeveralPorts(Selector{}))
+		assert.True(t, h.hasHadSeveralPorts(Selector{}, portsPatience))
 		h.survey.recheckPorts()
-		assert.True(t, h.hasHadSeveralPorts(Selector{}))
+		assert.True(t, h.hasHadSeveralPorts(Selector{}, portsPatience))
 		assert.Zero(t, time.Since(began))
 	})
 }

@@ -108,7 +108,7 @@ func (s *Side) Answer(ctx context.Context, lines Lines, hello *wire.Hello, call 
 	if sharing.Link != nil {
 		return s.confirmSharing(lines, hello, call, sharing)
 	}
-	hello.Features = s.withTethersIfUseful(hello.Features)
+	hello.Features = s.withTethersIfUseful(hello.Features, portsPatience)
 	lines, contacts := s.exchangeContacts(lines, hello.Features, call, false)
 	outcome, err := s.answer(ctx, lines, hello, call)
 	if err != nil {

@@ -18,8 +18,8 @@ type Contacts struct{ own, peer *wire.Contact }
 
 // withTethersIfUseful takes [wire.Tethers] out of features on a host with one port, whose
 // connections then pay nothing for it. A port that has gone down since still counts.
-func (s *Side) withTethersIfUseful(features wire.Features) wire.Features {
-	if features.Has(wire.Tethers) && (s.Disabled || !portHooks.HadSeveral(s.Host, s.Options)) {
+func (s *Side) withTethersIfUseful(features wire.Features, patience time.Duration) wire.Features {
+	if features.Has(wire.Tethers) && (s.Disabled || !portHooks.HadSeveral(s.Host, s.Options, patience)) {
 		return features &^ wire.Tethers
 	}
 	return features

@@ -50,7 +50,7 @@ func (s *Side) Postponement(unable *Refusal) *Refusal {
 // Hello opens a handshake.
 func (s *Side) Hello(lines Lines, call Call) error {
 	hello := &wire.Hello{Terms: s.terms(call.Messages), Kind: kind(call.Messages), From: call.Local, BypassProxy: s.BypassProxy}
-	hello.Features = s.withTethersIfUseful(hello.Features)
+	hello.Features = s.withTethersIfUseful(hello.Features, portsPatienceBeforeHello)
 	if !s.MayShare(call) {
 		hello.Features &^= wire.SharedMemory
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/verbline/verbline/internal/ports"
 	"github.com/verbline/verbline/internal/wire"
@@ -61,8 +62,24 @@ func (s *Side) ActivePorts() []ports.Port {
 	return portHooks.Active(s.Host, s.Options)
 }
 
-// awaitFreshPorts comes before a rail is offered or chosen, since the connection keeps it.
-func (s *Side) awaitFreshPorts(ctx context.Context) { portHooks.AwaitFresh(ctx, s.Host, s.Options) }
+const (
+	// portsPatience bounds a wait for a new look at the ports. Reading a port's state can wait
+	// for firmware that has stopped.
+	portsPatience = 250 * time.Millisecond
+
+	// portsPatienceBeforeHello is shorter, since a listener takes a silent client for a plain one.
+	portsPatienceBeforeHello = 100 * time.Millisecond
+)
+
+// awaitFreshPorts comes before a rail is offered or chosen, since the connection keeps it. It
+// leaves a hurried caller most of its time.
+func (s *Side) awaitFreshPorts(ctx context.Context) {
+	patience := portsPatience
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/8)
+	}
+	portHooks.AwaitFresh(ctx, s.Host, s.Options, patience)
+}
 
 // Rails returns the rails to the listener that made an offer, best first, whatever their
 // load and whether or not they have failed. It sends nothing.

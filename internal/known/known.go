@@ -25,7 +25,7 @@ type Fact[T any] struct {
 	mu       sync.Mutex
 	last     *look[T] // It is nil while nothing is known.
 	running  *look[T]
-	failures int  // This many looks have failed since failingSince.
+	failures int // This many looks have failed since failingSince.
 
 	failingSince time.Time
 }
@@ -109,7 +109,7 @@ func (f *Fact[T]) run(l *look[T]) {
 }
 
 // Refresh looks again in the background, because the fact may have changed. It does
-// nothing for a fact that nobody has asked for since it was last forgotten.
+// nothing while there is no value and no look.
 func (f *Fact[T]) Refresh() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -131,12 +131,8 @@ func (f *Fact[T]) AwaitFresh(ctx context.Context, patience time.Duration) {
 	}
 	ctx, cancel := context.WithDeadline(ctx, l.began.Add(patience))
 	defer cancel()
-	for ; l != nil; l = f.lookUnlessFresh() {
-		select {
-		case <-l.done:
-		case <-ctx.Done():
-			return
-		}
+	for l != nil && l.await(ctx) {
+		l = f.lookUnlessFresh()
 	}
 }
 
@@ -169,18 +165,25 @@ func (f *Fact[T]) ForgetAfter(age time.Duration) {
 	}
 }
 
-// Wait returns when the look that is running, if any, has ended, and so have its repeats.
-func (f *Fact[T]) Wait() {
-	for {
+// Wait returns when ctx ends, or else the look that is running. If Refresh has overtaken that
+// look, it waits for the next one too.
+func (f *Fact[T]) Wait(ctx context.Context) {
+	for range 2 {
 		f.mu.Lock()
 		l := f.running
 		f.mu.Unlock()
-		if l == nil {
+		if l == nil || !l.await(ctx) || !l.repeat {
 			return
 		}
-		<-l.done
-		if !l.repeat {
-			return
-		}
+	}
+}
+
+// await reports whether the look has ended before ctx.
+func (l *look[T]) await(ctx context.Context) bool {
+	select {
+	case <-l.done:
+		return true
+	case <-ctx.Done():
+		return false
 	}
 }

@@ -39,7 +39,7 @@ func inWorld(t *testing.T, test func(*testing.T, *world)) {
 			return n, nil
 		})
 		test(t, w)
-		w.Wait()
+		w.Wait(t.Context())
 	})
 }
 
@@ -68,12 +68,12 @@ func TestOldValueIsGivenWhileItIsRefreshed(t *testing.T) {
 		time.Sleep(freshFor + 1)
 		w.want(t, 1, 0)
 		w.want(t, 1, 0)
-		w.Wait()
+		w.Wait(t.Context())
 		w.want(t, 2, 0)
 
 		w.broken.Store(true)
 		w.Refresh()
-		w.Wait()
+		w.Wait(t.Context())
 		_, err := w.Get()
 		assert.ErrorIs(t, err, errBroken)
 	})
@@ -106,7 +106,7 @@ func TestFirstLookIsRepeatedUntilNoChangeOvertakesIt(t *testing.T) {
 		time.AfterFunc(lookTakes/2, w.Refresh)
 		time.AfterFunc(3*lookTakes/2, w.Refresh)
 		w.want(t, 2, 2*lookTakes)
-		w.Wait()
+		w.Wait(t.Context())
 		w.want(t, 3, 0)
 	})
 }
@@ -117,20 +117,22 @@ func TestForgottenFactIsLeftAlone(t *testing.T) {
 		w.Refresh()
 		w.Refresh()
 		w.Forget()
-		w.Wait()
+		w.Wait(t.Context())
 		w.Refresh()
 		time.Sleep(time.Second)
 		assert.EqualValues(t, 2, w.looks.Load())
 	})
 }
 
-func TestWaitFollowsARepeat(t *testing.T) {
+func TestWaitFollowsOneRepeat(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		w.want(t, 1, lookTakes)
 		w.Refresh()
-		w.Refresh()
-		w.Wait()
-		w.want(t, 3, 0)
+		time.AfterFunc(lookTakes/2, w.Refresh)
+		time.AfterFunc(3*lookTakes/2, w.Refresh)
+		began := time.Now()
+		w.Wait(t.Context())
+		assert.Equal(t, 2*lookTakes, time.Since(began))
 	})
 }
 

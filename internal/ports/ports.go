@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // An ID names a port. In a [List], a Num of 0 stands for all the ports of the device.
@@ -90,12 +91,13 @@ type Hooks[Host, Options, Listener, LocalSite, QueuePair any] struct {
 	// call waits. The caller must not change the result.
 	Active func(*Host, Options) []Port
 
-	// AwaitFresh waits briefly for a new look at the ports, if the last is old.
-	AwaitFresh func(context.Context, *Host, Options)
+	// AwaitFresh waits for a new look at the ports if the last is old, and then for endpoints
+	// and sites to be found on any new port. Each of the two waits has the given patience.
+	AwaitFresh func(ctx context.Context, h *Host, opts Options, patience time.Duration)
 
 	// HadSeveral reports whether Active has ever listed more than one. If not, and the last
-	// look is old, it waits briefly for a new one.
-	HadSeveral func(*Host, Options) bool
+	// look is old, it waits that long for a new one.
+	HadSeveral func(h *Host, opts Options, patience time.Duration) bool
 
 	// Recheck has the next call of Active wait for a new look, unless the last is very recent.
 	Recheck func(*Host)
