@@ -34,10 +34,11 @@ func (e *Engine) linkCause() error {
 	return err
 }
 
-// strictFailure returns the error that ends a strict connection whose link has failed.
-func (e *Engine) strictFailure() error {
+// strictFailure returns the error that ends a strict connection whose link has failed. until
+// says how long another rail was sought.
+func (e *Engine) strictFailure(until string) error {
 	if e.routes != nil {
-		return &LinkError{fmt.Errorf("%w; no other rail was found within the path's time-out", e.linkCause())}
+		return &LinkError{fmt.Errorf("%w; no other rail was found %s", e.linkCause(), until)}
 	}
 	return &LinkError{e.linkCause()}
 }
@@ -61,7 +62,7 @@ func (e *Engine) act(todo path.Action) {
 		e.announceFailover(e.linkCause())
 	}
 	if todo&path.EndConnection != 0 {
-		e.stream.Fail(e.strictFailure())
+		e.stream.Fail(e.strictFailure("within the path's time-out"))
 	}
 	if todo&path.SendProbe != 0 {
 		e.tcp.Send(wire.Record{Type: wire.Probe, Epoch: e.path.Epoch()}, nil)

@@ -70,7 +70,7 @@ func (e *Engine) socketEnded(err error) {
 // peerUnreachable ends a connection whose records have no way left.
 func (e *Engine) peerUnreachable(err error) {
 	if e.path.StrictAndPeerLeft() {
-		err = &LinkError{e.path.Cause().Err}
+		err = e.strictFailure("before the connection broke off")
 	}
 	e.stream.Fail(err)
 }

@@ -187,6 +187,8 @@ func TestRailsAllCut(t *testing.T) {
 			if cfg.Mode == conn.RequireRDMA {
 				assert.ErrorContains(b, err, "no other rail")
 				for _, end := range []net.Conn{client, server} {
+					// One end may give up first, and the other then learns of it by the socket.
+					assert.ErrorContains(b, readError(end), "no other rail")
 					assert.Equal(b, conn.ReasonPath, rig.ReasonOf(b, readError(end)).Reason)
 					assert.False(b, rig.InfoOf(b, end).RDMA)
 				}
