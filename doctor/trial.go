@@ -49,8 +49,13 @@ func (e *exam) try(ctx context.Context, cfg conn.Config, w way) (result trial, e
 	defer t.Close()
 	defer context.AfterFunc(ctx, func() { _ = t.Close() })() // It ends every call below.
 
+	var symptom error
 	for range maxAttempts {
 		result, err = attempt(ctx, t, w)
+		if symptom == nil && isSymptom(err) {
+			symptom = err // It may hide a failed inline send, which the next link reports.
+			continue
+		}
 		// A body is also copied if its receiver is slow, as on a busy host. A device
 		// whose inline sends could not be tried loses one link in finding them out.
 		if err == nil && (result.moved > 0 || refusedMemory(t.Stats())) || err != nil && !suggestsNoInline(err) {
@@ -59,6 +64,9 @@ func (e *exam) try(ctx context.Context, cfg conn.Config, w way) (result trial, e
 	}
 	stats := t.Stats()
 	result.budget, result.without = stats.Budget, log.explain(stats.Degraded)
+	if _, explained := result.without[card.Inline]; !explained {
+		err = cmp.Or(err, symptom)
+	}
 	if err != nil {
 		err = cmp.Or(ctx.Err(), err)
 	}
@@ -87,6 +95,12 @@ func attempt(ctx context.Context, t *conn.Transport, w way) (result trial, err e
 
 func refusedMemory(s conn.Stats) bool {
 	return s.Degraded[string(card.Staging)]+s.Degraded[string(card.Keys)]+s.Degraded[string(card.WindowKeys)] > 0
+}
+
+// isSymptom reports whether err says only that the link has ended, and not why.
+func isSymptom(err error) bool {
+	var failed *rdma.CompletionError
+	return errors.Is(err, rdma.ErrDisconnected) || errors.As(err, &failed) && failed.Flushed()
 }
 
 func suggestsNoInline(err error) bool {
