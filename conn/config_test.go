@@ -86,6 +86,7 @@ func TestVariableSwitchesOffTheDefaultTransport(t *testing.T) {
 	renewDefault(t, "VERBLINE_MODE", "tcp")
 	c, err := conn.Dial("tcp", rig.ListenPlain(t).Addr().String())
 	require.NoError(t, err)
+	defer c.Close()
 	assert.Equal(t, conn.ReasonDisabled, rig.FallbackOf(t, c).Reason)
 	assert.Equal(t, 1, conn.Default().Stats().TCPConns)
 }

@@ -45,10 +45,12 @@ func ExampleInfoOf() {
 	if err != nil {
 		log.Fatal(err)
 	}
+	defer l.Close()
 	c, err := t.DialContext(context.Background(), "tcp", l.Addr().String())
 	if err != nil {
 		log.Fatal(err)
 	}
+	defer c.Close()
 
 	if info, _ := conn.InfoOf(c); info.RDMA {
 		fmt.Println("RDMA on", info.Device)

@@ -154,12 +154,15 @@ func TestTransportsShareARegistry(t *testing.T) {
 	}
 	l, err := register("server").Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
+	defer l.Close()
 	c, err := register("client").DialContext(t.Context(), "tcp", l.Addr().String())
 	require.NoError(t, err)
+	defer c.Close()
 	_, err = fmt.Fprint(c, "ping")
 	require.NoError(t, err)
-	_, err = l.Accept()
+	accepted, err := l.Accept()
 	require.NoError(t, err)
+	defer accepted.Close()
 
 	assert.Subset(t, scrape(t, registry), map[string]float64{
 		"counter verbline_sent_bytes_total protocol=tcp role=client":     4,

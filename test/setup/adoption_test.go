@@ -73,9 +73,11 @@ var replacer = testbed.NewRole("replacer", func(args []string) error {
 	}
 	replaced := time.Now()
 	// Keeping the socket leaves no moment in which another test could take the port.
-	if _, err := server.Upgrade(plain); err != nil {
+	l, err := server.Upgrade(plain)
+	if err != nil {
 		return err
 	}
+	defer l.Close()
 	var lastOnTCP time.Duration
 	for lastOnTCP < plainServerMemory {
 		time.Sleep(500 * time.Millisecond)

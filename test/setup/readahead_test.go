@@ -44,6 +44,7 @@ var crampedServer = testbed.NewRole("cramped server", func(args []string) error 
 	for ; listeners > 0 && err == nil; listeners-- {
 		l, err = listen("tcp", "127.0.0.1:0")
 		if err == nil {
+			defer l.Close() // The collector would close all but the last, and free their descriptors.
 			fmt.Println(l.Addr())
 			_, _ = fmt.Scanln()
 		}

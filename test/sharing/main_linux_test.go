@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"runtime"
 	"strconv"
 	"syscall"
 	"testing"
@@ -86,6 +87,7 @@ var services = map[string]service{
 			err = errors.Join(err, c.Send(context.Background(), testbed.Bytes(n, n)))
 		}
 		dieUnless(err)
+		runtime.KeepAlive(c) // The collector would close it cleanly, and the client expects a reset.
 		return nil
 	}),
 	"window": oneMessageConn(func(t *conn.Transport, c *conn.MessageConn) error {

@@ -14,6 +14,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -195,4 +196,5 @@ func (s *deviceSoak) answerAsNeighbour(c net.Conn) {
 	s.check(binary.Read(c, binary.BigEndian, &size))
 	s.check(testbed.Send(c, int(size), int(size), 100<<10))
 	s.check(syscall.Kill(os.Getpid(), syscall.SIGKILL))
+	runtime.KeepAlive(c) // The collector would close it cleanly, and the dialler expects a reset.
 }

@@ -19,6 +19,7 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
+	defer l.Close()
 	_, err = transport.DialContext(context.Background(), "tcp", l.Addr().String())
 	var why *conn.FallbackError
 	if !errors.As(err, &why) {
