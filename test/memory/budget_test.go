@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"strconv"
 	"sync/atomic"
 	"testing"
@@ -117,6 +118,7 @@ var crowdClient = testbed.NewRole("crowd client", func(args []string) error {
 		return err
 	}
 	_, err := io.Copy(io.Discard, os.Stdin)
+	runtime.KeepAlive(conns) // The collector would close them before the server's census.
 	return err
 })
 
@@ -183,6 +185,7 @@ var twoTransports = testbed.NewRole("two transports", func([]string) error {
 	}
 	fmt.Println(transports[0].Stats().Budget)
 	_, err = io.Copy(io.Discard, os.Stdin)
+	runtime.KeepAlive(&conns) // Closed ones would give their memory back in any case.
 	return err
 })
 
