@@ -75,28 +75,58 @@ static int dispatch(struct vl_cm_call *c)
 	return ENOSYS;
 }
 
-static int run(struct vl_cm_call *call)
+// start makes a thread with the caller's credentials, which takes no signal but SIGURG. On a
+// thread that is not Go's, SIGPIPE would end the process.
+static int start(pthread_t *thread, void *(*work)(void *), void *arg)
 {
-	if (call->thread)
-		__atomic_store_n(call->thread, (int32_t)syscall(SYS_gettid), __ATOMIC_SEQ_CST);
+	sigset_t blocked, before;
+
+	sigfillset(&blocked);
+	sigdelset(&blocked, SIGURG);
+	pthread_sigmask(SIG_SETMASK, &blocked, &before);
+	int error = pthread_create(thread, NULL, work, arg);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return error;
+}
+
+static int run_here(struct vl_cm_call *call)
+{
 	errno = 0;
 	return vl_error(dispatch(call));
 }
 
+static void *run_alone(void *arg)
+{
+	struct job *job = arg;
+
+	__atomic_store_n(job->call->thread, (int32_t)syscall(SYS_gettid), __ATOMIC_SEQ_CST);
+	job->error = run_here(job->call);
+	return NULL;
+}
+
+// A call that a signal would interrupt gets a thread of its own. Go's threads are signalled
+// by the scheduler and the profiler, and a crew's may get one that was meant for its last call.
+static int run(struct vl_cm_call *call)
+{
+	if (!call->thread)
+		return run_here(call);
+
+	pthread_t thread;
+	struct job job = {.call = call};
+	if (start(&thread, run_alone, &job))
+		return ENOMEM;
+	pthread_join(thread, NULL);
+	return job.error;
+}
+
 static void *serve(void *crew);
 
-// hire adds a thread with the caller's credentials. The caller holds the lock.
+// hire adds a thread to the crew. The caller holds the lock.
 static int hire(struct vl_crew *crew)
 {
 	pthread_t thread;
-	sigset_t blocked, before;
 
-	// On a thread that is not Go's, SIGPIPE would end the process. SIGURG interrupts a call.
-	sigfillset(&blocked);
-	sigdelset(&blocked, SIGURG);
-	pthread_sigmask(SIG_SETMASK, &blocked, &before);
-	int error = pthread_create(&thread, NULL, serve, crew);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	int error = start(&thread, serve, crew);
 	if (!error) {
 		pthread_detach(thread);
 		crew->threads++;

@@ -143,7 +143,7 @@ struct vl_cm_call {
 	struct rdma_event_channel *channel;
 	struct rdma_cm_id *id;
 	void *data, *source;
-	int32_t *thread; // If it is not null, it is given the id of the thread that makes the call.
+	int32_t *thread; // If it is not null, the call gets a thread of its own, whose id is put here.
 };
 
 // A new crew has the caller's credentials. It may be dismissed only between calls.

@@ -27,7 +27,8 @@ import (
 // then knocks at the port with ordinary connections, which take no thread.
 //
 // A connection that closes before soft-iWARP has accepted it ends that listener for good.
-// So neither a call nor a knock is cut short while the port answers, whatever the context.
+// So neither a call nor a knock is cut short while the port answers, whatever the context,
+// and a call runs on a thread that gets no stray signal.
 const (
 	maxSiwConnects = 4
 
@@ -168,7 +169,7 @@ func (c *cmID) interruptibly(ctx context.Context, f *cmFile, connect *cmCall) er
 		// Should either fail, the call runs its course.
 		_ = unix.Dup3(inert, fd, unix.O_CLOEXEC)
 		if tid := atomic.LoadInt32(thread); tid != 0 {
-			_ = unix.Tgkill(os.Getpid(), int(tid), unix.SIGURG) // Go sends itself this one all the time.
+			_ = unix.Tgkill(os.Getpid(), int(tid), unix.SIGURG) // Go's handler ignores it.
 		}
 	})
 	err = c.callOn(f, connect)

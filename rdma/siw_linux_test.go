@@ -6,6 +6,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -13,9 +15,23 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/testbed"
 )
+
+// kernelStacks says where in the kernel the process's threads are.
+func kernelStacks(tb testing.TB) string {
+	files, err := filepath.Glob("/proc/self/task/*/stack")
+	require.NoError(tb, err)
+	var stacks []byte
+	for _, file := range files {
+		stack, _ := os.ReadFile(file) // The thread may have ended.
+		stacks = append(stacks, stack...)
+	}
+	require.NotEmpty(tb, stacks)
+	return string(stacks)
+}
 
 func TestGuestDeadSiwPeersHoldFewThreadsAndHoldNobodyUp(t *testing.T) {
 	const firstPort, deadPorts, diallers = 20000, 50, 100
@@ -54,7 +70,7 @@ func TestGuestDeadSiwPeersHoldFewThreadsAndHoldNobodyUp(t *testing.T) {
 	client, server := r.connect()
 	client.sendTo(server, Floor, []byte("others are not held up"))
 	testbed.Eventually(r, "no thread is left in rdma_connect", func() bool {
-		return !strings.Contains(testbed.Shell(r, fmt.Sprintf("cat /proc/%d/task/*/stack", os.Getpid())), "siw_connect")
+		return !strings.Contains(kernelStacks(r), "siw_connect")
 	})
 	assert.LessOrEqual(r, testbed.UsageOf(r, os.Getpid()).Threads, before+10)
 
@@ -94,6 +110,33 @@ func TestGuestSiwDialsPassOverThePortsOfTCPSockets(t *testing.T) {
 		r.Cleanup(func() { assert.NoError(r, taken.Close()) })
 	}
 	for range 5 * oneIn {
+		_, _, err := r.tryConnect(r.endpoints(l)[0], requests)
+		require.NoError(r, err)
+	}
+}
+
+// Go's runtime signals its threads to preempt them, and so does the profiler. A signal that
+// lands in soft-iWARP's connect closes the new connection, which can end the listener.
+func TestGuestSiwListenerOutlivesSignalsToItsDiallers(t *testing.T) {
+	testbed.Guest(t)
+	r := newDeviceRig(t, "siw0")
+	l, requests := r.listen()
+	threads, err := os.ReadDir("/proc/self/task")
+	require.NoError(r, err)
+
+	ctx, cancel := context.WithCancel(r.ctx)
+	var signalling sync.WaitGroup
+	defer signalling.Wait()
+	defer cancel()
+	signalling.Go(func() {
+		for ; ctx.Err() == nil; time.Sleep(200 * time.Microsecond) {
+			for _, thread := range threads {
+				id, _ := strconv.Atoi(thread.Name())
+				_ = unix.Tgkill(os.Getpid(), id, unix.SIGURG) // The thread may have ended.
+			}
+		}
+	})
+	for range 30 {
 		_, _, err := r.tryConnect(r.endpoints(l)[0], requests)
 		require.NoError(r, err)
 	}
