@@ -9,6 +9,7 @@ import (
 
 	"github.com/verbline/verbline/conn"
 	"github.com/verbline/verbline/internal/card"
+	"github.com/verbline/verbline/internal/link/rc"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/rdma"
 )
@@ -52,7 +53,7 @@ func (e *exam) try(ctx context.Context, cfg conn.Config, w way) (result trial, e
 	var symptom error
 	for range maxAttempts {
 		result, err = attempt(ctx, t, w)
-		if symptom == nil && isSymptom(err) {
+		if symptom == nil && rc.IsSymptom(err) {
 			symptom = err // It may hide a failed inline send, which the next link reports.
 			continue
 		}
@@ -95,12 +96,6 @@ func attempt(ctx context.Context, t *conn.Transport, w way) (result trial, err e
 
 func refusedMemory(s conn.Stats) bool {
 	return s.Degraded[string(card.Staging)]+s.Degraded[string(card.Keys)]+s.Degraded[string(card.WindowKeys)] > 0
-}
-
-// isSymptom reports whether err says only that the link has ended, and not why.
-func isSymptom(err error) bool {
-	var failed *rdma.CompletionError
-	return errors.Is(err, rdma.ErrDisconnected) || errors.As(err, &failed) && failed.Flushed()
 }
 
 func suggestsNoInline(err error) bool {

@@ -44,7 +44,8 @@ func (k *knownPorts) record(active []ports.Port) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	isNew := func(p ports.Port) bool {
-		return !slices.ContainsFunc(k.previous, func(old ports.Port) bool { return old.ID == p.ID })
+		_, listed := ports.Find(k.previous, p.ID)
+		return !listed
 	}
 	several := len(active) > 1
 	if (k.looked || several) && slices.ContainsFunc(active, isNew) {

@@ -51,7 +51,7 @@ type Widening struct {
 // sparePorts returns the local ports that could join w's. They are of the first's kind, so
 // that a connection on InfiniBand does not spill onto a front end's RoCE.
 func (s *Side) sparePorts(w Widening) []ports.ID {
-	first, _ := findPort(s.ActivePorts(), w.Taken[0].Local)
+	first, _ := ports.Find(s.ActivePorts(), w.Taken[0].Local)
 	var spare []ports.ID
 	for _, port := range s.ActivePorts() {
 		taken := slices.ContainsFunc(w.Taken, func(r RailID) bool { return r.Local == port.ID })

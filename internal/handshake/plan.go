@@ -140,20 +140,12 @@ func (p planner) leadsTo(ctx context.Context, w way) (ways []way) {
 // known to be active.
 func (p planner) railFrom(local ports.ID, w *way) (Rail, bool) {
 	remote := p.remote(w)
-	port, active := findPort(p.ActivePorts(), local)
+	port, active := ports.Find(p.ActivePorts(), local)
 	rail := Rail{RailID: RailID{local, remote.Name}, InfiniBand: port.InfiniBand, IWARP: port.IWARP, Rate: port.Rate, NUMANode: port.NUMANode}
 	if w.port >= 0 {
 		rail.Rate = min(port.Rate/megabit, max(remote.Rate, 0)) * megabit
 	}
 	return rail, active
-}
-
-func findPort(active []ports.Port, id ports.ID) (ports.Port, bool) {
-	i := slices.IndexFunc(active, func(p ports.Port) bool { return p.ID == id })
-	if i < 0 {
-		return ports.Port{ID: id, NUMANode: -1}, false
-	}
-	return active[i], true
 }
 
 // pairPorts gives each port one partner, as far as the two hosts have as many, and sets the

@@ -149,7 +149,7 @@ func (s *Side) describePorts(offer *wire.Offer, ofEndpoints, ofSites []ports.ID)
 	defer s.chooser.mu.Unlock()
 	leastLoaded := map[ports.Port]int{}
 	for i, id := range ids {
-		port, _ := findPort(active, id)
+		port, _ := ports.Find(active, id)
 		name := id.String()
 		offer.Ports = append(offer.Ports, wire.Port{
 			Name: name[max(len(name)-maxPortName, 0):], InfiniBand: port.InfiniBand, Rate: port.Rate / megabit, Load: s.load(id),

@@ -37,6 +37,15 @@ type Port struct {
 	NUMANode int   // NUMANode is negative if unknown.
 }
 
+// Find looks a port up by its name. Of one that is not listed, nothing else is known.
+func Find(active []Port, id ID) (_ Port, listed bool) {
+	i := slices.IndexFunc(active, func(p Port) bool { return p.ID == id })
+	if i < 0 {
+		return Port{ID: id, NUMANode: -1}, false
+	}
+	return active[i], true
+}
+
 // A Lead is a local port from which a route leads to some address.
 type Lead struct {
 	Port   ID

@@ -122,8 +122,13 @@ func (l *Link) Counts() link.Counts { return l.counts }
 
 // Failure implements [link.Polled].
 func (l *Link) Failure() (isSymptomOnly bool, err error) {
+	return IsSymptom(l.failure), l.failure
+}
+
+// IsSymptom reports whether err says only that a link has ended, and not why.
+func IsSymptom(err error) bool {
 	var request *rdma.CompletionError
-	return errors.Is(l.failure, rdma.ErrDisconnected) || errors.As(l.failure, &request) && request.Flushed(), l.failure
+	return errors.Is(err, rdma.ErrDisconnected) || errors.As(err, &request) && request.Flushed()
 }
 
 // fail gives the link up. Once it has stopped, failed requests are only to be expected.
