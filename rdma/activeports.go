@@ -75,7 +75,7 @@ func (h *Host) awaitFreshPorts(ctx context.Context, sel Selector, patience time.
 	k.mu.Lock()
 	if k.gained {
 		k.gained, k.refreshed = false, time.Now()
-		for _, fact := range h.survey.offered(sel) {
+		for _, fact := range h.survey.factsBehindOffers(sel) {
 			fact.Refresh()
 		}
 	}
@@ -86,7 +86,7 @@ func (h *Host) awaitFreshPorts(ctx context.Context, sel Selector, patience time.
 	}
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	for _, fact := range h.survey.offered(sel) {
+	for _, fact := range h.survey.factsBehindOffers(sel) {
 		fact.Wait(ctx)
 	}
 }

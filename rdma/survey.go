@@ -115,8 +115,8 @@ type refreshable interface {
 	Wait(context.Context)
 }
 
-// offered returns the facts behind an offer: the sites of sel, and its listeners' endpoints.
-func (s *survey) offered(sel Selector) (facts []refreshable) {
+// factsBehindOffers returns the sites of sel, and its listeners' endpoints.
+func (s *survey) factsBehindOffers(sel Selector) (facts []refreshable) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if sites := s.sites[sel]; sites != nil {

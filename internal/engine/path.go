@@ -34,11 +34,11 @@ func (e *Engine) linkCause() error {
 	return err
 }
 
-// strictFailure returns the error that ends a strict connection whose link has failed. until
-// says how long another rail was sought.
-func (e *Engine) strictFailure(until string) error {
+// strictFailure returns the error that ends a strict connection whose link has failed. when
+// ends the sentence that says that no other rail took over.
+func (e *Engine) strictFailure(when string) error {
 	if e.routes != nil {
-		return &LinkError{fmt.Errorf("%w; no other rail was found %s", e.linkCause(), until)}
+		return &LinkError{fmt.Errorf("%w; no other rail took over %s", e.linkCause(), when)}
 	}
 	return &LinkError{e.linkCause()}
 }

@@ -165,8 +165,8 @@ func (f *Fact[T]) ForgetAfter(age time.Duration) {
 	}
 }
 
-// Wait returns when ctx ends, or else the look that is running. If Refresh has overtaken that
-// look, it waits for the next one too.
+// Wait returns when the running look or ctx ends. If Refresh has overtaken that look, it waits
+// for the next one too.
 func (f *Fact[T]) Wait(ctx context.Context) {
 	for range 2 {
 		f.mu.Lock()

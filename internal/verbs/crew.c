@@ -75,8 +75,8 @@ static int dispatch(struct vl_cm_call *c)
 	return ENOSYS;
 }
 
-// start makes a thread with the caller's credentials, which takes no signal but SIGURG. On a
-// thread that is not Go's, SIGPIPE would end the process.
+// start makes a thread with the caller's credentials. On a thread that is not Go's, SIGPIPE
+// would end the process, so every signal that can be blocked is. SIGURG is left to interrupt a call.
 static int start(pthread_t *thread, void *(*work)(void *), void *arg)
 {
 	sigset_t blocked, before;
@@ -104,8 +104,8 @@ static void *run_alone(void *arg)
 	return NULL;
 }
 
-// A call that a signal would interrupt gets a thread of its own. Go's threads are signalled
-// by the scheduler and the profiler, and a crew's may get one that was meant for its last call.
+// A call that a signal would interrupt gets a thread of its own, since the scheduler and the
+// profiler signal Go's.
 static int run(struct vl_cm_call *call)
 {
 	if (!call->thread)
